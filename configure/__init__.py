@@ -1,0 +1,1 @@
+"""The settings and their loader, the memory plan, and one small file for each run."""

@@ -1,0 +1,98 @@
+"""The optimizer: builds and calls the fused AdamW kernel, and has the same update in torch."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from configure import machine
+from state import HostState
+
+USE_KERNEL = True  # False runs `_torch_update`, which is the place to try another optimizer
+_SOURCE = Path(__file__).with_name("cpu_adam.cpp")
+# No fused multiply-add: a loop's vector body and its scalar tail must round alike.
+_FLAGS = ["-O3", "-std=c++17", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-pthread"]
+
+
+class AdamW(NamedTuple):
+    lr: float
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+
+def _torch_update(name: str, w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: int, o: AdamW) -> None:
+    """Update one fp32 tensor in place. It has its own shape, or is flat where ranks or `state_dir` cut it up."""
+    m.lerp_(g, 1 - o.beta1)
+    v.mul_(o.beta2).addcmul_(g, g, value=1 - o.beta2)
+    w.mul_(1 - o.lr * o.weight_decay)
+    w.addcdiv_(m, (v / (1 - o.beta2**step)).sqrt_().add_(o.eps), value=-o.lr / (1 - o.beta1**step))
+
+
+def update(state: HostState, grad: Tensor, scale: float, o: AdamW, threads: int) -> None:
+    """One optimizer step on a unit, with the gradient `scale * grad`."""
+    fused = kernel()
+    state.step += 1
+    for start, window in state.windows(write=True):
+        g = grad[start - state.start :]
+        if fused:
+            pointers = [t if t is None else t.data_ptr() for t in (window.weight, window.lo, g, window.m, window.v)]
+            fused(*pointers, len(window.weight), state.layout.n_decay - start, state.step, threads, scale, *o)
+            continue
+        for name, _, cut in state.layout.tensors_in(start, len(window.weight)):
+            shape, part = state.unit.shapes[name], window.cut(cut)
+            tensors = [part.read(), g[cut].float() * scale, part.m, part.v]
+            w, g1, m, v = (t.view(shape if t.numel() == torch.Size(shape).numel() else -1) for t in tensors)
+            rule = o if len(shape) > 1 else o._replace(weight_decay=0.0)
+            _torch_update(state.unit.prefix + name, w, g1, m, v, state.step, rule)
+            part.write(w.view(-1))
+
+
+@functools.cache
+def kernel() -> Callable[..., None] | None:
+    """The compiled kernel, built on first use; None if it is turned off or cannot be built."""
+    if not USE_KERNEL:
+        return None
+    try:
+        fused = _build().adamw_step
+    except (OSError, subprocess.CalledProcessError) as error:
+        why = getattr(error, "stderr", "").strip()[-300:] or error
+        print(
+            f"warning: the Adam kernel cannot be built ({why}), so the slower torch update is used. Install a C++ "
+            "compiler (apt install g++, dnf install gcc-c++) or point CXX at one.",
+            file=sys.stderr,
+        )
+        return None
+    fused.argtypes, fused.restype = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 4 + [ctypes.c_double] * 6, None
+    return fused
+
+
+def _build() -> ctypes.CDLL:
+    found = next(filter(shutil.which, ("g++", "c++", "clang++")), "g++")
+    compiler = shlex.split(os.environ.get("CXX") or found)
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    command = [*compiler, *_FLAGS, native, "-shared", "-fPIC"]
+    run = functools.partial(subprocess.run, check=True, capture_output=True, text=True, errors="replace")
+    # A home folder may be shared by unlike machines, so the name covers all that the binary depends on.
+    key = repr((_SOURCE.read_bytes(), command, run([*compiler, "--version"]).stdout, machine.cpu_features()))
+    library = machine.cache_dir() / f"cpu_adam-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError:  # not built yet, or damaged. Build aside and rename: there is no lock to leave behind.
+        with tempfile.TemporaryDirectory(dir=library.parent) as aside:
+            run([*command, str(_SOURCE), "-o", f"{aside}/kernel.so"])
+            os.replace(f"{aside}/kernel.so", library)
+        return ctypes.CDLL(str(library))

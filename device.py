@@ -1,0 +1,135 @@
+"""All that is specific to CUDA (streams, events, pinning), and the lanes that the engine's schedule runs on."""
+
+import contextlib
+import ctypes
+import mmap
+import platform
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from configure import machine
+from ranks import Ranks
+from refusal import Refusal
+
+
+class Span(NamedTuple):
+    lane: str
+    job: str
+    unit: str
+    start: float
+    end: float
+
+
+def wait(done: Any) -> None:
+    """Block until a lane's future, or a mark on a stream, is done. A failed job's exception is raised here."""
+    if isinstance(done, Future):
+        done.result()
+    elif done is not None:
+        done.synchronize()
+
+
+def host_empty(n: int, dtype: torch.dtype) -> Tensor:
+    """Zeros in a mapping of their own: no rounding up, on huge pages, spread over the NUMA nodes of our cores."""
+    memory = mmap.mmap(-1, n * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE):
+        with contextlib.suppress(OSError):  # a kernel may lack either
+            memory.madvise(advice)
+    tensor = torch.frombuffer(memory, dtype=dtype)
+    mbind, nodes = {"x86_64": 237, "aarch64": 235}.get(platform.machine()), machine.numa_nodes()
+    if mbind and nodes:  # mode 3 interleaves; where a container forbids the call, pages go where first touched
+        mask = (ctypes.c_ulong * 16)(*(sum(1 << node % 64 for node in nodes if node // 64 == i) for i in range(16)))
+        address, size, mode, bits, flags = map(ctypes.c_ulong, (tensor.data_ptr(), len(memory), 3, 1024, 0))
+        ctypes.CDLL(None).syscall(ctypes.c_long(mbind), address, size, mode, mask, bits, flags)
+    return tensor
+
+
+class Device:
+    """Where the templates run. On the CPU a mark is None, as work is done by the time it has been issued."""
+
+    def __init__(self, name: str = "cpu", dtype: torch.dtype = torch.float32, ranks: Ranks | None = None) -> None:
+        self.where, self.dtype, self.ranks = torch.device(name), dtype, ranks or Ranks()
+        self.cuda: Any = None
+        self.spans: list[Span] | None = None  # set it to a list to have every job timed
+        self._pinned: list[Tensor] = []
+        self._timed: list[tuple[str, str, Any, Any]] = []
+        if self.where.type == "cuda":
+            index = self.ranks.local_rank if self.where.index is None else self.where.index
+            self.cuda, self.where = torch.cuda, torch.device("cuda", index)
+            self.cuda.set_device(index)
+            torch.backends.cuda.enable_math_sdp(False)  # fused attention or an error, never the quadratic kernel
+
+    def empty(self, shape: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.where)
+
+    def put(self, tensor: Tensor) -> Tensor:
+        """A small host tensor's copy on the device, made by the time this returns."""
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def pinned(self, n: int, dtype: torch.dtype) -> Tensor:
+        """Host memory for asynchronous copies. torch's own pinning would round its size up to a power of two."""
+        tensor = host_empty(n, dtype)
+        if self.cuda:
+            size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            if code := int(self.cuda.cudart().cudaHostRegister(tensor.data_ptr(), size, 1)):
+                raise Refusal(f"CUDA error {code} when pinning {size / 1e9:.2f} GB more host memory; is RAM short?")
+            self._pinned.append(tensor)  # the mapping must outlive its registration
+        return tensor
+
+    def mark(self) -> Any:
+        """Something to `wait` on for all the work that this thread has issued so far."""
+        if not self.cuda:
+            return None
+        event = self.cuda.Event(blocking=True)  # a waiter sleeps, and leaves its core to Adam
+        event.record()
+        return event
+
+    def lane(self, name: str) -> Any:
+        """One worker thread, with a stream of its own."""
+
+        def enter() -> None:
+            if self.cuda:
+                self.cuda.set_device(self.where)
+                self.cuda.set_stream(self.cuda.Stream(priority=-1))  # its small kernels go ahead of the big ones
+
+        return ThreadPoolExecutor(1, name, enter)
+
+    @contextlib.contextmanager
+    def span(self, lane: str, job: str, unit: str) -> Iterator[None]:
+        """Time a job. Compute on CUDA is only issued here, so it is timed by events, which `timeline` reads."""
+        spans, on_stream = self.spans, self.cuda and lane == "compute"
+        clock: Callable[[], Any] = self._stamp if on_stream else time.perf_counter
+        start = clock() if spans is not None else None
+        yield
+        if spans is not None and on_stream:
+            self._timed.append((job, unit, start, clock()))
+        elif spans is not None:
+            spans.append(Span(lane, job, unit, start, clock()))  # type: ignore[arg-type]
+
+    def timeline(self) -> list[Span]:
+        """Stop timing, and return the spans."""
+        spans, self.spans = list(self.spans or ()), None
+        if self._timed:
+            (last := self._stamp()).synchronize()
+            now = time.perf_counter()
+            for job, unit, *events in self._timed:
+                spans.append(Span("compute", job, unit, *(now - e.elapsed_time(last) / 1e3 for e in events)))
+            self._timed.clear()
+        return spans
+
+    def _stamp(self) -> Any:
+        event = self.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def close(self) -> None:
+        if self.cuda and self._pinned:
+            self.cuda.synchronize()
+            while self._pinned:
+                if code := int(self.cuda.cudart().cudaHostUnregister(self._pinned[-1].data_ptr())):
+                    raise RuntimeError(f"CUDA error {code} when unpinning host memory")
+                self._pinned.pop()

@@ -1,0 +1,92 @@
+"""The scratch file behind `state_dir`: optimizer state that is read ahead and written behind, a window at a time."""
+
+import contextlib
+import fcntl
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from configure import machine
+from device import host_empty
+from refusal import Refusal
+
+WINDOW = 1 << 23  # parameters in a window
+BUFFER_BYTES = 2 * 10 * WINDOW  # one window is updated while the other is written and refilled
+_SECTOR = 4096  # direct I/O moves whole sectors
+_Place = list[tuple[int, int]]  # each window's offset in the file, and its bytes
+
+
+def move_bytes(call: Callable[..., int], fd: int, data: memoryview, offset: int) -> None:
+    """`os.preadv` or `os.pwritev`, repeated until all of `data` has moved."""
+    data = data.cast("B")
+    while data:
+        moved = call(fd, [data], offset)
+        if not moved:
+            raise OSError(f"a file ends {len(data):,} bytes early")
+        data, offset = data[moved:], offset + moved
+
+
+class Scratch:
+    """One process's file in `folder`, which is to hold `nbytes`. It is removed on closing, or by the next run."""
+
+    def __init__(self, folder: Path, nbytes: int) -> None:
+        self._path, self._end = folder / f"nanomega-{secrets.token_hex(8)}.scratch", 0
+        if (kind := machine.file_system(folder)) in ("tmpfs", "ramfs", "devtmpfs"):
+            raise Refusal(f"state_dir {folder} is RAM-backed ({kind}), so it would save no memory; name a disk")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for old in folder.glob("nanomega-*.scratch"):  # one that is locked, or still empty, has a live owner
+                with contextlib.suppress(OSError), open(old, "r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if old.stat().st_size:
+                        old.unlink()
+            if (free := shutil.disk_usage(folder).free) < nbytes:
+                raise Refusal(f"state_dir {folder} is too full: {nbytes / 1e9:,.1f} GB needed, {free / 1e9:,.1f} free")
+            self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        except OSError as error:
+            raise Refusal(f"state_dir {folder} cannot be written to: {error.strerror}") from None
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # past the page cache, where the file system allows it
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_DIRECT)
+        self._buffers = host_empty(BUFFER_BYTES, torch.uint8).chunk(2)
+        self._disk = ThreadPoolExecutor(1, "disk")  # one queue: a buffer is written out before it is refilled
+
+    def reserve(self, n: int, width: int) -> _Place:
+        """Room for n parameters of `width` bytes each, which reads as zeros."""
+        place, first = [], self._end
+        for start in range(0, n, WINDOW):
+            place.append((self._end, math.ceil(min(WINDOW, n - start) * width / _SECTOR) * _SECTOR))
+            self._end += place[-1][1]
+        try:
+            os.posix_fallocate(self._fd, first, self._end - first)
+        except OSError as error:
+            raise Refusal(f"state_dir {self._path.parent} cannot hold the state: {error.strerror}") from None
+        return place
+
+    def visit(self, place: _Place, write: bool) -> Iterator[Tensor]:
+        def move(call: Callable[..., int], i: int) -> Tensor:
+            offset, size = place[i]
+            move_bytes(call, self._fd, self._buffers[i % 2][:size].numpy().data, offset)
+            return self._buffers[i % 2]
+
+        reads, writes = [self._disk.submit(move, os.preadv, 0)], []
+        for i in range(len(place)):
+            if i + 1 < len(place):
+                reads.append(self._disk.submit(move, os.preadv, i + 1))
+            yield reads[i].result()
+            if write:
+                writes.append(self._disk.submit(move, os.pwritev, i))
+        for written in writes:
+            written.result()
+
+    def close(self) -> None:
+        self._disk.shutdown(cancel_futures=True)
+        self._path.unlink(missing_ok=True)
+        os.close(self._fd)

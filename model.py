@@ -1,0 +1,179 @@
+"""The GPT: RMSNorm, rotary positions, grouped-query attention and SwiGLU, as pure functions.
+
+A model is a list of units: the embedding, the blocks, the head. A unit is a table of named shapes and a
+template, a function of (weights, x) that owns no tensor. Tensors carry their Hugging Face names.
+
+B rows, T positions, C width, H heads, D head size, V vocabulary.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tiles import tiled
+
+Weights = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+IGNORE = -100  # a target that carries no loss
+
+
+@dataclass(frozen=True)
+class GPT:
+    n_layer: int
+    n_embd: int
+    n_head: int
+    n_kv_head: int
+    head_dim: int
+    n_hidden: int
+    vocab_size: int
+    tie_embeddings: bool = False
+    qk_norm: bool = False
+    biases: tuple[str, ...] = ()  # the projections that have one, such as "q_proj"
+    norm_eps: float = 1e-5
+    rope_theta: float = 10000.0
+    rope_scaling: tuple[float, ...] = ()  # Llama 3's (factor, low, high, original context)
+    pad_id: int | None = None  # this token's embedding gets no gradient from its look-ups
+    dropout: float = 0.0  # on the embedding and on both branches of each block
+    tile: int = 0  # tokens in a tile of a block's token-wise work; 0 does it in one piece
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str  # units with one name share their weights
+    shapes: Shapes
+    template: Callable[..., Tensor]
+    init: Callable[[str, int, torch.Generator], Tensor]  # n initial values for the named tensor
+    prefix: str = ""  # what a checkpoint puts before the names in `shapes`
+    compilable: bool = True
+
+
+def _linear(w: Weights, name: str, x: Tensor) -> Tensor:
+    return F.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
+
+
+def _norm(c: GPT, w: Weights, name: str, x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=c.norm_eps) * w[f"{name}.weight"]
+
+
+def _angles(c: GPT, positions: Tensor) -> Tensor:  # (1, T) -> (1, T, 1, D/2)
+    frequency = 1.0 / c.rope_theta ** (torch.arange(0, c.head_dim, 2, device=positions.device).float() / c.head_dim)
+    if c.rope_scaling:  # slow the long wavelengths down, keep the short ones, and blend in between
+        factor, low, high, context = c.rope_scaling
+        kept = ((context * frequency / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        frequency = kept * frequency + (1 - kept) * frequency / factor
+    return positions[..., None, None] * frequency
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+
+
+def _before_attention(c: GPT, w: Weights, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+    x = _norm(c, w, "input_layernorm", x)
+    q, k, v = (_linear(w, f"self_attn.{p}_proj", x).unflatten(-1, (-1, c.head_dim)) for p in "qkv")  # (B, T, H, D)
+    if c.qk_norm:
+        q, k = _norm(c, w, "self_attn.q_norm", q), _norm(c, w, "self_attn.k_norm", k)
+    angles = _angles(c, positions)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return _rotate(q, cos, sin), _rotate(k, cos, sin), v
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # (B, T, H, D) -> (B, T, H·D)
+    group = q.size(2) // k.size(2)
+    if group > 1 and q.is_cuda and q.dtype == torch.float32:  # CUDA's fused fp32 kernel cannot share keys
+        k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))
+    return y.transpose(1, 2).flatten(2)
+
+
+def _swiglu(w: Weights, x: Tensor) -> Tensor:
+    return _linear(w, "mlp.down_proj", F.silu(_linear(w, "mlp.gate_proj", x)) * _linear(w, "mlp.up_proj", x))
+
+
+def _after_attention(c: GPT, w: Weights, x: Tensor, attended: Tensor) -> tuple[Tensor]:
+    x = x + F.dropout(_linear(w, "self_attn.o_proj", attended), c.dropout)
+    x = x + F.dropout(_swiglu(w, _norm(c, w, "post_attention_layernorm", x)), c.dropout)
+    return (x,)
+
+
+def _block(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (B, T, C) -> (B, T, C)
+    positions = torch.arange(x.size(1), device=x.device)[None]
+    q, k, v = tiled(partial(_before_attention, c), c.tile, w, x, positions)
+    if c.tile:  # one key head at a time keeps the kernel's operands under 2^31 elements
+        attended = torch.cat([_attention(*qkv) for qkv in zip(*(t.chunk(c.n_kv_head, 2) for t in (q, k, v)))], -1)
+    else:
+        attended = _attention(q, k, v)
+    return tiled(partial(_after_attention, c), c.tile, w, x, attended)[0]
+
+
+def _embedding(c: GPT, w: Weights, tokens: Tensor) -> Tensor:  # (B, T) -> (B, T, C)
+    table = w["model.embed_tokens.weight"]
+    wide = table.float() if table.requires_grad else table  # a repeated token's gradients add up in fp32
+    return F.dropout(F.embedding(tokens, wide, c.pad_id).to(table.dtype), c.dropout)
+
+
+def logits(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)
+    return _linear(w, "model.embed_tokens" if c.tie_embeddings else "lm_head", _norm(c, w, "model.norm", x)).float()
+
+
+def _head(c: GPT, w: Weights, x: Tensor, targets: Tensor) -> Tensor:  # (N, C), (N,) -> the sum of the tokens' losses
+    return F.cross_entropy(logits(c, w, x), targets, ignore_index=IGNORE, reduction="sum")
+
+
+def _block_shapes(c: GPT, layer: int) -> Shapes:
+    C, Q, KV = c.n_embd, c.n_head * c.head_dim, c.n_kv_head * c.head_dim
+    matrices = {"self_attn.q_proj": (Q, C), "self_attn.k_proj": (KV, C), "self_attn.v_proj": (KV, C)}
+    matrices |= {"self_attn.o_proj": (C, Q), "mlp.down_proj": (C, c.n_hidden)}
+    matrices |= {"mlp.gate_proj": (c.n_hidden, C), "mlp.up_proj": (c.n_hidden, C)}
+    norms = {"input_layernorm": C, "post_attention_layernorm": C}
+    if c.qk_norm:
+        norms |= {"self_attn.q_norm": c.head_dim, "self_attn.k_norm": c.head_dim}
+    shapes: Shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in matrices.items() if name.endswith(c.biases)}
+    return shapes | {f"{name}.weight": (size,) for name, size in norms.items()}
+
+
+def _init(c: GPT, name: str, n: int, generator: torch.Generator) -> Tensor:
+    if name.endswith("norm.weight"):
+        return torch.ones(n)
+    if name.endswith("bias"):
+        return torch.zeros(n)
+    std = min(0.02, c.n_embd**-0.5)  # GPT-2's 0.02, until that would make a wide layer amplify its input
+    if name.endswith(("o_proj.weight", "down_proj.weight")):  # 2·n_layer of these add into the residual stream
+        std /= math.sqrt(2 * c.n_layer)
+    return torch.empty(n).normal_(0, std, generator=generator)
+
+
+def units(c: GPT) -> list[Unit]:
+    init, block = partial(_init, c), partial(_block, c)
+    first: Shapes = {"model.embed_tokens.weight": (c.vocab_size, c.n_embd)}
+    last: Shapes = {"model.norm.weight": (c.n_embd,)}
+    if c.tie_embeddings:  # one table of weights, visited at both ends
+        first = last = first | last
+    else:
+        last["lm_head.weight"] = (c.vocab_size, c.n_embd)
+    return [
+        Unit("embedding", first, partial(_embedding, c), init, compilable=False),
+        *(
+            Unit(f"block{i}", _block_shapes(c, i), block, init, f"model.layers.{i}.", compilable=not c.tile)
+            for i in range(c.n_layer)
+        ),
+        Unit("embedding" if c.tie_embeddings else "head", last, partial(_head, c), init),
+    ]
+
+
+def parameters(c: GPT) -> int:
+    return sum(math.prod(shape) for unit in {u.name: u for u in units(c)}.values() for shape in unit.shapes.values())
+
+
+def flops(c: GPT) -> tuple[int, int]:
+    """Model FLOP of forward and backward: for each token, and for each (query, earlier key) pair."""
+    matrices = sum(math.prod(shape) for unit in units(c)[1:] for shape in unit.shapes.values() if len(shape) > 1)
+    return 6 * matrices, 12 * c.n_layer * c.n_head * c.head_dim

@@ -1,0 +1,27 @@
+"""How a command ends on bad input: one message that names the cause, and no traceback."""
+
+import difflib
+import sys
+from collections.abc import Callable, Iterable
+
+
+class Refusal(Exception):
+    """Something that the user can put right. The message says what, and how."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A hint to end a message about an unknown name with."""
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def run_command(main: Callable[[list[str]], object]) -> None:
+    for stream in (sys.stdout, sys.stderr):  # any text can be shown, in any locale, and at once through a pipe
+        stream.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+    try:
+        main(sys.argv[1:])
+    except (Refusal, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)

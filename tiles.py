@@ -1,0 +1,57 @@
+"""Token-wise work on a long context, a tile of positions at a time, so that only one tile's activations exist."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import get_device_states, set_device_states
+
+_TokenWise = Callable[..., tuple[Tensor, ...]]
+
+
+def tiled(f: _TokenWise, tile: int, w: dict[str, Tensor], *xs: Tensor) -> tuple[Tensor, ...]:
+    """`f(w, *xs)`, for an f that treats each position (dimension 1) on its own. With `tile=0`, just that call."""
+    return _Tiled.apply(f, tile, list(w), *w.values(), *xs) if tile else f(w, *xs)
+
+
+def _cuts(x: Tensor, tile: int) -> Iterator[tuple[slice, slice]]:
+    length = max(1, tile // x.size(0))
+    return ((slice(None), slice(start, start + length)) for start in range(0, x.size(1), length))
+
+
+class _Tiled(torch.autograd.Function):
+    """Keeps only the inputs. Backward recomputes each tile, and sums the weights' gradients in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, f: _TokenWise, tile: int, names: list[str], *tensors: Tensor) -> tuple[Tensor, ...]:
+        w, xs = dict(zip(names, tensors)), tensors[len(names) :]
+        ctx.call, ctx.random = (f, tile, names), (torch.get_rng_state(), get_device_states(xs[0]))
+        ctx.save_for_backward(*tensors)
+        outputs: list[Tensor] = []
+        for cut in _cuts(xs[0], tile):
+            ys = f(w, *(x[cut] for x in xs))
+            outputs = outputs or [y.new_empty(*xs[0].shape[:2], *y.shape[2:]) for y in ys]
+            for output, y in zip(outputs, ys):
+                output[cut] = y
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        (f, tile, names), (cpu_random, (devices, device_random)) = ctx.call, ctx.random
+        tensors, n = ctx.saved_tensors, len(names)
+        sums: dict[int, Tensor] = {}
+        with torch.random.fork_rng(devices), torch.enable_grad():
+            torch.set_rng_state(cpu_random)  # the same tiles in the same order draw the same dropout masks
+            set_device_states(devices, device_random)
+            for cut in _cuts(tensors[n], tile):
+                leaves = [(t if i < n else t[cut]).detach() for i, t in enumerate(tensors)]
+                for leaf, needed in zip(leaves, ctx.needs_input_grad[3:]):
+                    leaf.requires_grad_(needed)
+                torch.autograd.backward(f(dict(zip(names, leaves)), *leaves[n:]), [dy[cut] for dy in dys])
+                for i, leaf in enumerate(leaves):
+                    if leaf.grad is not None:
+                        if i not in sums:
+                            sums[i] = torch.zeros_like(tensors[i], dtype=torch.float32 if i < n else None)
+                        (sums[i] if i < n else sums[i][cut]).add_(leaf.grad)
+        return None, None, None, *(sums.get(i) for i in range(len(tensors)))
