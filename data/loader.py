@@ -1,0 +1,204 @@
+"""Token files to micro-batches. Rows are read as they are needed, so memory does not grow with the files."""
+
+import hashlib
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import checkpoint
+from configure import machine
+from data import prepare, store, tokenizer
+from model import IGNORE
+from refusal import Refusal
+from replay import seed_of
+from stream import Batch
+
+_REAL = 0.9  # the least share of a micro-batch's tokens that are not padding
+_SCANNED = 1 << 26  # ids that are checked before training; later ones are checked as they are read
+_FINEWEB = """. To make it (28 GB to download):
+  hf download HuggingFaceFW/fineweb-edu --repo-type dataset --include "sample/10BT/*" --local-dir data/fineweb-edu-raw
+  python data/prepare.py data/fineweb-edu-raw/sample/10BT --out=data/fineweb-edu --tokenizer={} --val_fraction=0.001"""
+
+
+def _find(name: str) -> Path | None:
+    places = [Path(name).expanduser(), Path("data") / name, Path(__file__).parent / name]
+    return next((p for p in places if (p / "train.bin").exists() or (p / store.READY).exists()), None)
+
+
+def describe(name: str) -> store.Meta:
+    """What the plan needs to know of a data set, which need not exist yet."""
+    if folder := _find(name):
+        return store.read_meta(folder)[0]
+    return store.Meta(256 if name == "stdlib" else None)
+
+
+def _standard_library(model: checkpoint.Folder | None) -> Path:
+    """The default data set, prepared on first use: as bytes, or with the tokenizer of the model that will read it."""
+    own = model and tokenizer.present(model.files) and tokenizer.vocabulary(model.files)
+    own = own if own != tokenizer.vocabulary(tokenizer.of_bytes()) else None
+    key = hashlib.sha256(repr((sys.version, sorted(own.items()) if own else None)).encode()).hexdigest()[:12]
+    folder = machine.cache_dir() / f"stdlib-{key}"
+    with prepare.locked(folder, wait=True):  # other ranks and runs may want it at the same moment
+        store.finish_replacing(folder)
+        if not (folder / "meta.json").exists():
+            root, left_out = Path(sysconfig.get_path("stdlib")), {"test", "tests", "site-packages", "dist-packages"}
+            left_out |= {"encodings", "idlelib", "lib2to3", "pydoc_data"}
+            files = [str(p) for p in sorted(root.rglob("*.py")) if not left_out & set(p.relative_to(root).parts)]
+            print(f"preparing Python's standard library ({len(files)} files) in {folder}")
+            prepare.build(files, folder, prepare.Options(tokenizer=model.name if model and own else "bytes"))
+    return folder
+
+
+def _shuffled(places: np.ndarray, n: int, key: int) -> np.ndarray:
+    """Where a permutation of range(n) sends `places`: a Feistel network, so that no table of n entries is needed."""
+    half = np.uint64(max(2, ((n - 1).bit_length() + 1) // 2))
+    mask, values = (np.uint64(1) << half) - np.uint64(1), places.astype(np.uint64)
+    todo = np.ones(len(values), bool)
+    while todo.any():  # it permutes a larger power of four; walk on until back inside range(n)
+        left, right = values[todo] >> half, values[todo] & mask
+        for turn in range(6):
+            mixed = (right + np.uint64(seed_of(key, turn))) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+            left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
+        values[todo] = (left << half) | right
+        todo = values >= n
+    return values.astype(np.int64)
+
+
+class Rows(NamedTuple):
+    """The rows of one step, as (inputs, targets)."""
+
+    rows: list[tuple[np.ndarray, np.ndarray]]
+    block_size: int
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(x) for x, _ in self.rows)
+
+    @property
+    def targets(self) -> int:
+        return sum(int((y != IGNORE).sum()) for _, y in self.rows)
+
+    @property
+    def pairs(self) -> float:
+        """How many (query, earlier key) pairs causal attention works on."""
+        return sum(len(x) ** 2 / 2 for x, _ in self.rows)
+
+    def batches(self, batch_size: int, rank: int = 0, ranks: int = 1) -> list[Batch]:
+        """This rank's micro-batches: rectangles of rows of about one length, of at most batch_size full rows' tokens.
+
+        Padding is on the right, where causal attention keeps it from every real token, so no mask is needed.
+        """
+        groups: list[list[tuple[np.ndarray, np.ndarray]]] = []
+        real = 0
+        for row in sorted(self.rows, key=lambda row: -len(row[0])):
+            padded = (len(groups[-1]) + 1) * len(groups[-1][0][0]) if groups else 0
+            if not groups or padded > batch_size * self.block_size or real + len(row[0]) < _REAL * padded:
+                groups.append([])
+                real = 0
+            groups[-1].append(row)
+            real += len(row[0])
+        ours, loads = [], [0] * ranks
+        for number, group in enumerate(groups):
+            shape, taker = (len(group), len(group[0][0])), loads.index(min(loads))
+            loads[taker] += shape[0] * shape[1]
+            if taker == rank:
+                x, y = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
+                for i, (inputs, targets) in enumerate(group):
+                    x[i, : len(inputs)], y[i, : len(inputs)] = inputs, targets
+                ours.append(Batch(torch.from_numpy(x), torch.from_numpy(y), number))
+        return ours
+
+
+class Split:
+    """The rows of one token file: stretches of block_size + 1 tokens, or whole conversations."""
+
+    def __init__(self, path: Path, meta: store.Meta, block_size: int, vocab_size: int) -> None:
+        hint = "; --eval_iters=0 trains without it" if path.stem == "val" else ""
+        if not path.is_file():
+            raise Refusal(f"{path} is missing{hint}")
+        self._path, self._dtype, self._block, self._vocab = path, np.dtype(meta.dtype), block_size, vocab_size
+        self._files = {path: open(path, "rb")}  # noqa: SIM115  (held open: preparing the set anew cannot disturb a run)
+        n, odd = divmod(path.stat().st_size, self._dtype.itemsize)
+        if odd or not n:
+            raise Refusal(f"{path} is {'not a whole number of ' + meta.dtype + ' ids' if odd else 'empty'}{hint}")
+        self.note, self._spans, self._rows = "", None, (n - 1) // block_size
+        if meta.conversations:
+            self._index_conversations(n)
+        if not self._rows:
+            need = (
+                "a conversation with a trained token within" if meta.conversations else f"more than its {n} tokens for"
+            )
+            raise Refusal(f"{path} is too short: it needs {need} block_size={block_size}{hint}")
+        for start in range(0, min(n, _SCANNED), 1 << 20):
+            self._ids(start, min(1 << 20, n - start))
+
+    def _index_conversations(self, n: int) -> None:
+        index, mask = np.fromfile(self._path.with_suffix(".idx"), np.int64), self._path.with_suffix(".mask")
+        if len(index) % 2 or not len(index) or index[-2] != n or mask.stat().st_size != n:
+            raise Refusal(f"{self._path} does not match its .idx and .mask files; prepare the data set again")
+        self._files[mask] = open(mask, "rb")  # noqa: SIM115
+        ends, first_trained = index.reshape(-1, 2).T
+        lengths, usable = np.diff(ends, prepend=0), first_trained <= self._block
+        self._spans = np.stack((ends - lengths, lengths.clip(max=self._block + 1)), axis=1)[usable]
+        self._rows = len(self._spans)
+        if long := int((lengths > self._block + 1).sum()):
+            self.note = (
+                f"{self._path.stem}: {long:,} of {len(ends):,} conversations are longer than block_size={self._block} "
+                f"and are truncated (the longest has {lengths.max():,} tokens); {len(ends) - self._rows:,} of them "
+                "are left out, as no trained token remains"
+            )
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def _read(self, path: Path, dtype: np.dtype, start: int, n: int) -> np.ndarray:
+        return np.frombuffer(os.pread(self._files[path].fileno(), n * dtype.itemsize, start * dtype.itemsize), dtype)
+
+    def _ids(self, start: int, n: int) -> np.ndarray:
+        ids = self._read(self._path, self._dtype, start, n)
+        if len(ids) < n:
+            raise Refusal(f"{self._path} has shrunk since the run began")
+        if ids.max() >= self._vocab:
+            raise Refusal(
+                f"{self._path} has the token id {ids.max()}, beyond the vocabulary (vocab_size={self._vocab})"
+            )
+        return ids
+
+    def take(self, first: int, n: int, seed: int) -> Rows:
+        """n rows from the endless run of epochs, each of which has an order that depends on the seed and itself."""
+        epochs, places = np.divmod(np.arange(first, first + n), self._rows)
+        rows = []
+        for epoch in np.unique(epochs).tolist():
+            for row in _shuffled(places[epochs == epoch], self._rows, seed_of(seed, epoch)).tolist():
+                start, length = (
+                    (row * self._block, self._block + 1) if self._spans is None else self._spans[row].tolist()
+                )
+                ids = self._ids(start, length).astype(np.int64)
+                targets = ids[1:]
+                if self._spans is not None:
+                    trained = self._read(self._path.with_suffix(".mask"), np.dtype(np.uint8), start, length)
+                    targets = np.where(trained[1:], targets, IGNORE)
+                rows.append((ids[:-1], targets))
+        return Rows(rows, self._block)
+
+
+class Dataset:
+    def __init__(self, name: str, model: checkpoint.Folder | None = None) -> None:
+        folder = _find(name) or (_standard_library(model) if name == "stdlib" else None)
+        if folder is None:
+            how = (
+                _FINEWEB.format(model.name if model else "gpt2")
+                if name == "fineweb-edu"
+                else "; data/prepare.py makes one"
+            )
+            raise Refusal(f"no data set {name}: there is no train.bin in {name} or in data/{Path(name).name}{how}")
+        self._folder, (self.meta, self.tokenizer) = folder, store.read_meta(folder)
+
+    def split(self, name: str, block_size: int, vocab_size: int) -> Split:
+        return Split(self._folder / f"{name}.bin", self.meta, block_size, vocab_size)
