@@ -1,0 +1,166 @@
+"""Every setting of a training run, with its type, range and default."""
+
+import re
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from configure.options import option, parse, read_config
+from model import GPT
+from refusal import Refusal
+
+SHAPE = (
+    "n_layer",
+    "n_head",
+    "n_kv_head",
+    "n_embd",
+    "n_hidden",
+    "vocab_size",
+    "tie_embeddings",
+    "qk_norm",
+    "rope_theta",
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """usage: python train.py [CONFIG.py ...] [--key=value ...], applied left to right"""
+
+    out_dir: str = option("out", "where the log and the checkpoints go")
+    init_from: str = option("scratch", "scratch, resume, a Hugging Face name or a model folder")
+    dataset: str = option("stdlib", "a name under data/, or a folder; stdlib is Python's own source")
+    seed: int = option(1337, "for the weights, the data order and dropout", 0)
+
+    n_layer: int = option(4, "blocks", 1)
+    n_head: int = option(4, "attention heads", 1)
+    n_kv_head: int | None = option(None, "key/value heads (default: n_head)", 1)
+    n_embd: int = option(128, "width", 2)
+    n_hidden: int | None = option(None, "MLP width (default: about 8/3 of n_embd)", 1)
+    vocab_size: int | None = option(None, "vocabulary (default: the data set's, else 50304)", 1)
+    tie_embeddings: bool = option(False, "the head uses the embedding's weights")
+    qk_norm: bool = option(False, "RMSNorm on queries and keys, as in Qwen3")
+    qkv_bias: bool = option(False, "biases on queries, keys and values, as in Qwen2")
+    rope_theta: float = option(10000.0, "the base of the rotary positions", 1)
+    dropout: float = option(0.0, "on the embedding and on both branches of each block", 0, 1)
+
+    block_size: int = option(128, "tokens in a row", 1)
+    batch_size: int = option(16, "rows in a micro-batch", 1)
+    gradient_accumulation_steps: int = option(1, "micro-batches in a step, over all ranks", 1)
+    max_iters: int = option(800, "optimizer steps in the whole run", 0)
+    epochs: float | None = option(None, "passes over the data, in place of max_iters", 0)
+
+    learning_rate: float = option(3e-3, "the peak rate", 0)
+    decay_lr: bool = option(True, "warm up, then follow a cosine; False keeps the rate constant")
+    warmup_iters: int = option(50, "steps of linear warm-up", 0)
+    lr_decay_iters: int | None = option(None, "the step at which the cosine ends (default: the last)", 0)
+    min_lr: float | None = option(None, "the final rate (default: a tenth of the peak)", 0)
+    weight_decay: float = option(0.1, "on tensors with two or more dimensions", 0)
+    beta1: float = option(0.9, "AdamW's decay of the mean gradient", 0, 1)
+    beta2: float = option(0.95, "AdamW's decay of the mean squared gradient", 0, 1)
+    grad_clip: float = option(1.0, "the largest gradient norm; 0 turns clipping off", 0)
+    clip_mode: Literal["global", "running"] = option("global", "global is exact; running estimates, and needs less RAM")
+
+    log_interval: int = option(10, "steps between printed lines; log.jsonl gets every step", 1)
+    eval_interval: int = option(200, "steps between evaluations", 1)
+    eval_iters: int = option(20, "batches in an evaluation; 0 turns evaluation off", 0)
+    eval_only: bool = option(False, "log one evaluation and exit")
+    save: bool = option(True, "write checkpoints")
+    save_minutes: float = option(60.0, "minutes between timed checkpoints; 0 turns them off", 0)
+    always_save_checkpoint: bool = option(True, "False: an evaluation saves only the best so far, as out_dir/best")
+    overwrite: bool = option(False, "start anew instead of continuing from the checkpoint in out_dir")
+    wandb_log: bool = option(False, "log to Weights & Biases too")
+    wandb_project: str = option("nanomega", "the wandb project")
+    wandb_run_name: str | None = option(None, "the wandb run's name")
+
+    device: str | None = option(None, "cpu, cuda or cuda:N (default: cuda where there is one)")
+    dtype: Literal["bfloat16", "float32"] | None = option(None, "of compute (default: bfloat16 on a GPU that has it)")
+    compile: bool | None = option(None, "torch.compile the templates (default: on a GPU)")
+    threads: int | None = option(None, "CPU threads of this process (default: its share of the cores)", 1)
+    tile_size: int = option(16384, "longer rows run in tiles of this many tokens; the head takes a quarter of it", 4)
+    state_dir: str | None = option(None, "a scratch folder on disk for the state that only Adam reads")
+    dry_run: bool = option(False, "print the plan and exit, with 0 only if the memory fits")
+    gpu_memory_gb: float | None = option(None, "plan for this much device memory instead of what is free", 0)
+    host_memory_gb: float | None = option(None, "plan for this much RAM instead of what is free", 0)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.dtype == "bfloat16" else torch.float32
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether the host holds every unit's gradient until the whole norm is known."""
+        return self.clip_mode == "global" and self.grad_clip > 0
+
+    @property
+    def rows(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps
+
+
+def read(argv: list[str]) -> tuple[Settings, dict[str, Any]]:
+    """The settings, and those of them that the user gave."""
+    given: dict[str, Any] = {}
+    for key, word in parse(Settings, argv):
+        for name, value in [(key, word)] if key else read_config(Settings, word, asdict(Settings(**given))):
+            given[name] = value
+            if name == "max_iters":  # of the two, the later one counts
+                given.pop("epochs", None)
+    s = follow_device(Settings(**given))
+    if s.state_dir and s.keeps_gradients and not s.eval_only:
+        raise Refusal("state_dir needs --clip_mode=running or --grad_clip=0: a global clip keeps every gradient in RAM")
+    if s.eval_only and not s.eval_iters:
+        raise Refusal("eval_only has nothing to do with eval_iters=0")
+    if s.overwrite and s.init_from == "resume":
+        raise Refusal("overwrite=True would remove the checkpoint that init_from=resume continues from")
+    return s, given
+
+
+def follow_device(s: Settings) -> Settings:
+    """Fill in the defaults that depend on the device."""
+    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = s.device or ("cuda" if present or (s.dry_run and s.gpu_memory_gb is not None) else "cpu")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise Refusal(f"device must be cpu, cuda or cuda:N, not {device!r}")
+    gpu, index = device != "cpu", int(device.partition(":")[2] or 0)
+    if gpu and index >= present and not (s.dry_run and s.gpu_memory_gb is not None):
+        way_out = "give --gpu_memory_gb to plan for one" if s.dry_run else "use --device=cpu"
+        raise Refusal(f"device={device}, but torch {torch.__version__} sees {present or 'no'} CUDA devices; {way_out}")
+    old = gpu and index < present and torch.cuda.get_device_capability(index) < (8, 0)
+    if old and s.dtype == "bfloat16":
+        raise Refusal(f"{torch.cuda.get_device_name(index)} has no bfloat16; use --dtype=float32")
+    dtype: Any = s.dtype or ("bfloat16" if gpu and not old else "float32")
+    return replace(s, device=device, dtype=dtype, compile=gpu and not old if s.compile is None else s.compile)
+
+
+def new_model(s: Settings, data_vocabulary: int | None = None) -> GPT:
+    """The model that the settings describe."""
+    n_kv_head, step = s.n_kv_head or s.n_head, 256 if s.n_embd >= 768 else 32
+    if s.n_embd % (2 * s.n_head):
+        raise Refusal(f"n_embd={s.n_embd} must divide into n_head={s.n_head} heads of an even size")
+    if s.n_head % n_kv_head:
+        raise Refusal(f"n_head={s.n_head} must be a multiple of n_kv_head={n_kv_head}")
+    return GPT(
+        n_layer=s.n_layer,
+        n_embd=s.n_embd,
+        n_head=s.n_head,
+        n_kv_head=n_kv_head,
+        head_dim=s.n_embd // s.n_head,
+        n_hidden=s.n_hidden or -(-8 * s.n_embd // (3 * step)) * step,
+        vocab_size=s.vocab_size or data_vocabulary or 50304,
+        tie_embeddings=s.tie_embeddings,
+        qk_norm=s.qk_norm,
+        biases=("q_proj", "k_proj", "v_proj", *(["o_proj"] if s.qk_norm else [])) if s.qkv_bias else (),  # as in Qwen3
+        rope_theta=s.rope_theta,
+    )
+
+
+def for_run(c: GPT, s: Settings) -> GPT:
+    """`c` with what belongs to the run and not to the weights."""
+    if s.on_gpu and c.head_dim % 8:
+        raise Refusal(f"the GPU's fused attention needs a head size that is a multiple of 8, not {c.head_dim}")
+    too_wide = s.batch_size * s.block_size * max(c.n_hidden, c.n_embd, c.n_head * c.head_dim) >= 2**31
+    return replace(c, dropout=s.dropout, tile=s.tile_size if s.block_size > s.tile_size or too_wide else 0)

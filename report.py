@@ -1,0 +1,139 @@
+"""Tells how a run is going: a progress bar or plain lines, log.jsonl, and wandb when asked."""
+
+import json
+import math
+import os
+import sys
+from collections import defaultdict, deque
+from dataclasses import asdict
+from typing import Any
+
+from tqdm import tqdm
+
+from device import Span
+from refusal import Refusal
+from startup import Run
+
+_PROFILED = range(4, 7)  # the steps of this process that are timed lane by lane, once compiling is over
+
+
+def busy_shares(spans: list[Span], seconds: float) -> dict[str, float]:
+    shares: dict[str, float] = defaultdict(float, dict.fromkeys(("compute", "upload", "download", "adam"), 0.0))
+    for span in spans:
+        shares[span.lane] += (span.end - span.start) / seconds
+    return dict(shares)
+
+
+def bottleneck(busy: dict[str, float], tokens: int, clip_mode: str) -> str:
+    """In one line: what bounds the step, and the setting that would relieve it."""
+    if busy["compute"] >= 0.9:
+        return f"compute is the bottleneck, busy {busy['compute']:.0%} of the step; a larger batch_size may speed it up"
+    lane = max((name for name in busy if name != "compute"), key=lambda name: busy[name])
+    # Waiting does not grow with the tokens, and compute does: this many would leave 5% of the step to it.
+    enough = math.ceil(tokens * min(19 * (1 - busy["compute"]), 4 * busy[lane] + 1) / max(busy["compute"], 1e-3) / 1024)
+    what = {"adam": "Adam", "network": "the network"}.get(lane, "the link")
+    also = ", and clip_mode=running would help" if lane == "adam" and clip_mode == "global" else ""
+    return (
+        f"compute is busy {busy['compute']:.0%} of the step and waits mostly on {what}: about {enough * 1024:,} "
+        f"tokens a step would hide it (raise gradient_accumulation_steps){also}"
+    )
+
+
+class Report:
+    """Only the first rank speaks."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._silent, s = run, run.engine.device.ranks.rank > 0, run.s
+        self._recent: deque[tuple[float, int, float]] = deque(maxlen=20)  # seconds, tokens and FLOP of the last steps
+        self._steps, self._wandb = 0, None
+        plain = self._silent or s.eval_only or not sys.stdout.isatty()
+        layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {desc}"
+        self._bar = tqdm(
+            total=s.max_iters, initial=run.progress.iter, bar_format=layout, file=sys.stdout, disable=plain
+        )
+        if not self._silent:
+            self._wandb = self._start_wandb() if s.wandb_log else None
+            self._log = self._open_log()
+
+    def _open_log(self) -> Any:
+        """A resumed run keeps the lines up to its checkpoint, since it will write the rest again."""
+        path, progress, keep = self._run.out.path / "log.jsonl", self._run.progress, 0
+        log = open(path, "a+b", buffering=0)  # noqa: SIM115
+        if not self._run.s.eval_only:
+            for line in path.read_bytes().splitlines(keepends=True) if self._run.resumed else ():
+                try:
+                    row = json.loads(line)
+                    if row["iter"] > (progress.evaluated if "val_loss" in row else progress.iter):
+                        break
+                except (ValueError, KeyError, TypeError):  # cut short by a kill
+                    break
+                keep += len(line)
+            log.truncate(keep)
+        return log
+
+    def _start_wandb(self) -> Any:
+        import wandb
+
+        s = self._run.s
+        try:
+            run_id, config = self._run.progress.wandb_id, asdict(s)
+            return wandb.init(
+                project=s.wandb_project, name=s.wandb_run_name, id=run_id, resume="allow", dir=s.out_dir, config=config
+            )
+        except wandb.Error as error:
+            raise Refusal(f"wandb did not start: {error} (run `wandb login`, or set WANDB_MODE=offline)") from None
+
+    def say(self, text: str, warning: bool = False) -> None:
+        if not self._silent:
+            tqdm.write(f"warning: {text}" if warning else text, sys.stderr if warning else sys.stdout)
+
+    def record(self, **row: Any) -> None:
+        if not self._silent:
+            row = {key: value if math.isfinite(value) else None for key, value in row.items()}  # JSON has no NaN
+            try:
+                self._log.write(json.dumps(row).encode() + b"\n")
+            except OSError as error:
+                self.say(f"log.jsonl could not be written: {error}", warning=True)
+            if self._wandb:
+                self._wandb.log(row, step=row["iter"])
+
+    def sync(self) -> None:
+        """Before a checkpoint: the lines that it will keep must outlive a power cut too."""
+        if not self._silent:
+            os.fsync(self._log.fileno())
+
+    def step(self, flops: float, **row: Any) -> None:
+        s, skipped = self._run.s, not math.isfinite(row["grad_norm"])
+        self.record(**row, **({"skipped": True} if skipped else {}))
+        if skipped:
+            self.say(f"step {row['iter']}: a non-finite loss or gradient was skipped", warning=True)
+        self._steps += 1
+        if self._steps == 2:  # the first step compiled and warmed up
+            self._recent.clear()
+        self._recent.append((row["seconds"], row["tokens"], flops))
+        seconds, tokens, flops = (sum(column) for column in zip(*self._recent))
+        left = tqdm.format_interval((s.max_iters - row["iter"]) * seconds / len(self._recent))
+        text = f"loss {row['loss']:.4f}, {tokens / seconds:,.0f} tokens/s, {flops / seconds / 1e12:.3g} TFLOP/s, {left} left"
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.update()
+        if self._bar.disable and (row["iter"] % s.log_interval == 0 or self._steps == 1):
+            self.say(f"step {row['iter']}/{s.max_iters}: {text}")
+        if s.on_gpu or s.state_dir:
+            self._advise(row["tokens"])
+
+    def _advise(self, tokens: int) -> None:
+        """Say once if compute is kept waiting."""
+        device = self._run.engine.device
+        if self._steps == _PROFILED[0] - 1:
+            device.spans = []
+        elif self._steps == _PROFILED[-1]:
+            seconds = sum(step[0] for step in list(self._recent)[-len(_PROFILED) :])
+            if (busy := busy_shares(device.timeline(), seconds))["compute"] < 0.9:
+                self.say(bottleneck(busy, tokens, self._run.s.clip_mode))
+
+    def close(self) -> None:
+        self._bar.close()
+        if not self._silent:
+            self._log.close()
+        if self._wandb:
+            self._wandb.finish()
