@@ -92,11 +92,17 @@ class Device:
         """One worker thread, with a stream of its own."""
 
         def enter() -> None:
+            torch.get_num_threads()  # torch sets a thread up at its first use, which would undo the next line
+            if name != "adam":
+                torch.set_num_threads(1)  # a second OpenMP team would make compute's sleep between operations
             if self.cuda:
                 self.cuda.set_device(self.where)
                 self.cuda.set_stream(self.cuda.Stream(priority=-1))  # its small kernels go ahead of the big ones
 
-        return ThreadPoolExecutor(1, name, enter)
+        threads, lane = torch.get_num_threads(), ThreadPoolExecutor(1, name)
+        lane.submit(enter).result()
+        torch.set_num_threads(threads)  # the lane's call has changed the default for new threads too
+        return lane
 
     @contextlib.contextmanager
     def span(self, lane: str, job: str, unit: str) -> Iterator[None]:

@@ -45,7 +45,7 @@ class Settings:
     dropout: float = option(0.0, "on the embedding and on both branches of each block", 0, 1)
 
     block_size: int = option(128, "tokens in a row", 1)
-    batch_size: int = option(16, "rows in a micro-batch", 1)
+    batch_size: int = option(8, "rows in a micro-batch", 1)
     gradient_accumulation_steps: int = option(1, "micro-batches in a step, over all ranks", 1)
     max_iters: int = option(800, "optimizer steps in the whole run", 0)
     epochs: float | None = option(None, "passes over the data, in place of max_iters", 0)
