@@ -1,5 +1,6 @@
 """Finds a model's or a tokenizer's files: in a folder, or on the Hugging Face hub."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,12 @@ def fetch(name: str, files: list[str]) -> Path:
         return Path(name).expanduser().resolve()  # a link such as `latest` may move on while we read
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(("/latest", "/best")):
         raise Refusal(f"there is no folder {name}")
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
 
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
+        large = any(file.endswith(".safetensors") for file in files)
+        with contextlib.nullcontext() if large else utils.disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=files))
     except errors.GatedRepoError:
         raise Refusal(f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`") from None
     except Exception as error:  # the client's errors have no common base

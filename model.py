@@ -60,6 +60,10 @@ def _norm(c: GPT, w: Weights, name: str, x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=c.norm_eps) * w[f"{name}.weight"]
 
 
+def _dropout(c: GPT, x: Tensor) -> Tensor:  # F.dropout cannot be compiled under vjp for rows of varied length
+    return torch.native_dropout(x, c.dropout, True)[0] if c.dropout else x
+
+
 def _angles(c: GPT, positions: Tensor) -> Tensor:  # (1, T) -> (1, T, 1, D/2)
     frequency = 1.0 / c.rope_theta ** (torch.arange(0, c.head_dim, 2, device=positions.device).float() / c.head_dim)
     if c.rope_scaling:  # slow the long wavelengths down, keep the short ones, and blend in between
@@ -98,8 +102,8 @@ def _swiglu(w: Weights, x: Tensor) -> Tensor:
 
 
 def _after_attention(c: GPT, w: Weights, x: Tensor, attended: Tensor) -> tuple[Tensor]:
-    x = x + F.dropout(_linear(w, "self_attn.o_proj", attended), c.dropout)
-    x = x + F.dropout(_swiglu(w, _norm(c, w, "post_attention_layernorm", x)), c.dropout)
+    x = x + _dropout(c, _linear(w, "self_attn.o_proj", attended))
+    x = x + _dropout(c, _swiglu(w, _norm(c, w, "post_attention_layernorm", x)))
     return (x,)
 
 
@@ -116,7 +120,7 @@ def _block(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (B, T, C) -> (B, T, C)
 def _embedding(c: GPT, w: Weights, tokens: Tensor) -> Tensor:  # (B, T) -> (B, T, C)
     table = w["model.embed_tokens.weight"]
     wide = table.float() if table.requires_grad else table  # a repeated token's gradients add up in fp32
-    return F.dropout(F.embedding(tokens, wide, c.pad_id).to(table.dtype), c.dropout)
+    return _dropout(c, F.embedding(tokens, wide, c.pad_id).to(table.dtype))
 
 
 def logits(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)

@@ -3,7 +3,7 @@
 It is the oracle that the engine is checked against, and the baseline that it is timed against.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -39,7 +39,7 @@ class _RoundLikeTheHost(torch.autograd.Function):
         return grad.float()
 
 
-class Resident(torch.nn.Module):
+class Resident:
     """Has the engine's `step`. With bfloat16 it is mixed precision: fp32 weights and sums, bf16 compute."""
 
     def __init__(
@@ -50,11 +50,11 @@ class Resident(torch.nn.Module):
         grad_clip: float = 0.0,
         checkpointing: bool = False,
         compile: bool = False,
+        to_bfloat16: Callable[[Tensor], Tensor] = _RoundLikeTheHost.apply,
     ) -> None:
-        super().__init__()
+        self._to_bfloat16 = to_bfloat16
         self.units, self.device, self._limit, self._checkpointing = units, device, grad_clip, checkpointing
         self.weights = {name: torch.nn.Parameter(t.to(device.where, copy=True)) for name, t in weights.items()}
-        self.listed = torch.nn.ParameterList(self.weights.values())
         self._templates = {
             u.template: torch.compile(u.template) if compile and u.compilable else u.template for u in units
         }
@@ -64,10 +64,10 @@ class Resident(torch.nn.Module):
     def _run(self, unit: Unit, *inputs: Tensor) -> Tensor:
         w = {name: self.weights[unit.prefix + name] for name in unit.shapes}
         if self.device.dtype == torch.bfloat16:
-            w = {name: _RoundLikeTheHost.apply(t) for name, t in w.items()}
+            w = {name: self._to_bfloat16(t) for name, t in w.items()}
         return self._templates[unit.template](w, *inputs)
 
-    def forward(self, batch: Batch, key: object = 0) -> Tensor:
+    def loss(self, batch: Batch, key: object = 0) -> Tensor:
         """The sum of one micro-batch's losses."""
         x = batch.x.to(self.device.where)
         for i, unit in enumerate(self.units[:-1]):
@@ -84,7 +84,7 @@ class Resident(torch.nn.Module):
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.device.where)
         for batch in batches:
-            loss = self(batch, key) / n_targets
+            loss = self.loss(batch, key) / n_targets
             loss.backward()
             total += loss.detach()
         for p in self.weights.values():  # the engine gives an unused weight a zero gradient

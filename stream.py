@@ -112,8 +112,9 @@ class Engine:
                 inputs[i] = _carve(self._spilled[i], xs)
                 leaving = self._move("download", "inputs", unit, inputs[i], xs)
             with device.span("compute", "forward", unit.name):
-                xs = [self._forward(unit, w, x, (key, i, b.number)) for x, b in zip(xs, batches)]
+                ys = [self._forward(unit, w, x, (key, i, b.number)) for x, b in zip(xs, batches)]
             wait(leaving)  # the inputs are whole on the host before they are fetched back, and free the device now
+            xs = ys
         inputs[last], returning = xs, None
 
         open_sums: dict[str, _Buffer] = {}

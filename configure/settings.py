@@ -101,15 +101,15 @@ class Settings:
         return self.batch_size * self.gradient_accumulation_steps
 
 
-def read(argv: list[str]) -> tuple[Settings, dict[str, Any]]:
-    """The settings, and those of them that the user gave."""
+def read(argv: list[str], kind: Any = Settings) -> tuple[Any, dict[str, Any]]:
+    """The settings, as a `kind` (which may add some of its own), and those of them that the user gave."""
     given: dict[str, Any] = {}
-    for key, word in parse(Settings, argv):
-        for name, value in [(key, word)] if key else read_config(Settings, word, asdict(Settings(**given))):
+    for key, word in parse(kind, argv):
+        for name, value in [(key, word)] if key else read_config(kind, word, asdict(kind(**given))):
             given[name] = value
             if name == "max_iters":  # of the two, the later one counts
                 given.pop("epochs", None)
-    s = follow_device(Settings(**given))
+    s = follow_device(kind(**given))
     if s.state_dir and s.keeps_gradients and not s.eval_only:
         raise Refusal("state_dir needs --clip_mode=running or --grad_clip=0: a global clip keeps every gradient in RAM")
     if s.eval_only and not s.eval_iters:

@@ -25,14 +25,14 @@ _FINEWEB = """. To make it (28 GB to download):
   python data/prepare.py data/fineweb-edu-raw/sample/10BT --out=data/fineweb-edu --tokenizer={} --val_fraction=0.001"""
 
 
-def _find(name: str) -> Path | None:
+def find(name: str) -> Path | None:
     places = [Path(name).expanduser(), Path("data") / name, Path(__file__).parent / name]
     return next((p for p in places if (p / "train.bin").exists() or (p / store.READY).exists()), None)
 
 
 def describe(name: str) -> store.Meta:
     """What the plan needs to know of a data set, which need not exist yet."""
-    if folder := _find(name):
+    if folder := find(name):
         return store.read_meta(folder)[0]
     return store.Meta(256 if name == "stdlib" else None)
 
@@ -190,7 +190,7 @@ class Split:
 
 class Dataset:
     def __init__(self, name: str, model: checkpoint.Folder | None = None) -> None:
-        folder = _find(name) or (_standard_library(model) if name == "stdlib" else None)
+        folder = find(name) or (_standard_library(model) if name == "stdlib" else None)
         if folder is None:
             how = (
                 _FINEWEB.format(model.name if model else "gpt2")

@@ -100,6 +100,16 @@ def stop_ids(config: dict[str, Any]) -> list[int]:
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
+def gpt2_encoding(files: hub.Files) -> Any:
+    """tiktoken's GPT-2, from the hub's copy of the vocabulary, as many clusters cannot reach tiktoken's own host."""
+    import tiktoken
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    byte, table = vocabulary(of_bytes()), json.loads(files["vocab.json"])
+    ranks = {bytes(byte[c] for c in token): i for token, i in table.items() if token != "<|endoftext|>"}
+    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+
+
 class Text:
     """Encodes documents. Text that spells a special token stays text."""
 
@@ -113,7 +123,7 @@ class Text:
         if name == "bytes":
             self.size, self.end, self._encode = 256, None, lambda text: np.frombuffer(text.encode(), np.uint8)
         elif name == "gpt2":
-            self.size, self.end, self._encode = 50257, 50256, self._tiktoken()
+            self.size, self.end, self._encode = 50257, 50256, gpt2_encoding(self.files).encode_ordinary
         else:
             backend = self.codec.backend_tokenizer
             plain = type(backend).from_str(backend.to_str())
@@ -128,18 +138,6 @@ class Text:
     def codec(self) -> Any:
         self._codec = self._codec or load(self.files)
         return self._codec
-
-    def _tiktoken(self) -> Callable[[str], Any]:
-        """From the hub's copy of the vocabulary, as many clusters cannot reach tiktoken's own host."""
-        import tiktoken
-        from tiktoken_ext.openai_public import r50k_pat_str
-
-        byte = vocabulary(of_bytes())
-        ranks = {
-            bytes(byte[c] for c in token): i for token, i in json.loads(self.files["vocab.json"]).items() if i < 50256
-        }
-        encoding = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
-        return lambda text: encoding.encode_to_numpy(text, disallowed_special=())
 
     def document(self, text: str, first: bool = True, last: bool = True) -> np.ndarray:
         """A document, or a piece of one. It ends with the end token, or with a newline where there is none."""

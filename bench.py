@@ -1,0 +1,38 @@
+"""Measures nanomega, on train.py's own step and settings. `python bench.py --help` lists the modes."""
+
+import json
+from pathlib import Path
+
+from benchmarks import adam, gpu_check, memory, predict, preparation, step, storage
+from benchmarks.options import Options
+from configure import settings
+from ranks import Ranks
+from refusal import Refusal, run_command
+
+_MODES = {
+    "sweep": step.sweep,
+    "adam": adam.run,
+    "predict": predict.run,
+    "plan": memory.check_plan,
+    "memory": memory.run,
+    "disk": storage.run,
+    "data": preparation.run,
+    "gpu-check": gpu_check.run,
+}
+
+
+def main(argv: list[str]) -> None:
+    mode = argv.pop(0) if argv and argv[0] in _MODES else ""
+    o, _ = settings.read(["--dry_run=True"] * (mode == "plan") + argv, Options)  # `plan` needs no device
+    if Ranks().size > 1:
+        raise Refusal("bench.py measures one process; under torchrun, read tokens/s from train.py")
+    for path in filter(None, (o.json, o.trace, o.plot)):
+        if not Path(path).parent.is_dir():
+            raise Refusal(f"there is no folder to write {path} in")
+    figures = _MODES.get(mode, step.run)(o)
+    if o.json:
+        Path(o.json).write_text(json.dumps(figures, indent=1))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,82 @@
+"""Runs a measurement in a process of its own, so that its memory peak is its own and a crash ends nothing else."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from refusal import Refusal
+
+
+class Failed(Refusal):
+    pass
+
+
+def _serve(pipe: Connection, job: Callable[..., Any], args: tuple) -> None:
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # if memory runs out, the system should end this process and no other
+    try:
+        result = job(*args)
+        for value in result if isinstance(result, Iterator) else [result]:
+            pipe.send(value)
+            if not pipe.recv():
+                break
+        getattr(result, "close", lambda: None)()
+    except (EOFError, KeyboardInterrupt):  # the parent has gone, or is going
+        pass
+    except Exception as error:
+        text = f"{type(error).__name__}: {error}"
+        short = any(words in text.lower() for words in ("memoryerror", "out of memory", "allocate memory"))
+        pipe.send(Failed("out of memory" if short else str(error) if isinstance(error, Refusal) else text[:400]))
+
+
+class Isolated:
+    """`job(*args)` in a new process. If it is a generator, it runs one `yield` further at each `next`."""
+
+    def __init__(self, job: Callable[..., Any], *args: Any) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process, self._waiting = context.Process(target=_serve, args=(theirs, job, args)), False
+        self._process.start()
+        theirs.close()
+
+    def next(self, seconds: float | None = None) -> Any:
+        try:
+            if self._waiting:
+                self._pipe.send(True)
+            self._waiting = False
+            if not self._pipe.poll(seconds):
+                raise Failed(f"no result within {seconds:.0f} s")
+            value = self._pipe.recv()
+        except (EOFError, OSError):
+            self._process.join()
+            code = self._process.exitcode
+            raise Failed("out of memory" if code == -signal.SIGKILL else f"ended with exit code {code}") from None
+        if isinstance(value, Failed):
+            raise value
+        self._waiting = True
+        return value
+
+    def close(self) -> None:
+        if self._waiting:
+            with contextlib.suppress(OSError):
+                self._pipe.send(False)
+            self._process.join(120)
+        self._process.kill()
+        self._process.join()
+
+
+def isolated(job: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:
+    with contextlib.closing(Isolated(job, *args)) as process:
+        return process.next(seconds)
+
+
+def reset_peak() -> int:
+    """Start a new peak of this process's RAM, and return what it holds now."""
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

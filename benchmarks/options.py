@@ -1,0 +1,34 @@
+"""What bench.py takes beside train.py's settings."""
+
+from dataclasses import dataclass
+
+from configure.options import option
+from configure.settings import Settings
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    """usage: python bench.py [MODE] [CONFIG.py ...] [--key=value ...]
+
+    (no mode)   train.py's step, beside baselines
+    sweep       the step against tokens a step, depth and width
+    adam        the Adam kernel, beside torch's fused AdamW and a bare pass over the same memory
+    predict     the step on a named machine, from stated rates
+    plan        the plan's device memory against the real step on tensors without storage
+    memory      measured memory against depth and against context
+    disk        save, load, resume and state_dir, beside the disk's own rate
+    data        preparation beside the tokenizer's own rate, its memory and the loader's, and padding
+    gpu-check   everything that needs a GPU, into one report; a small form where there is none
+    """
+
+    json: str | None = option(None, "write the figures to this file")
+    plot: str | None = option(None, "draw the timeline or the sweep to this image file (needs matplotlib)")
+    trace: str | None = option(None, "write the lanes' timeline to this file, for ui.perfetto.dev")
+    baselines: str = option(
+        "all", "all, none, or some of: resident,checkpointed,serial,deepspeed,deepspeed-checkpointed"
+    )
+    rounds: int = option(3, "turns that each contestant gets", 1)
+    steps: int = option(2, "timed steps in a turn, after an untimed one", 1)
+    machine: str = option("H200", "for predict: H200, H100, GH200 or RTX4090")
+    size: float = option(1e8, "for adam, parameters; for data, bytes of the smaller input", 1024)
+    report: str = option("gpu-check.md", "for gpu-check, the report's file")

@@ -1,0 +1,216 @@
+"""Times train.py's own step beside baselines. Each runs in its own process, and they take turns."""
+
+import contextlib
+import importlib.util
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import model
+from benchmarks import pictures
+from benchmarks.devices import Serial
+from benchmarks.isolate import Failed, Isolated
+from benchmarks.options import Options
+from benchmarks.zero3 import Zero3
+from configure import machine
+from configure.plan import count, gb
+from data import loader, store
+from device import Device
+from ranks import Ranks
+from refusal import Refusal, nearest
+from report import bottleneck, busy_shares
+from resident import Resident
+from startup import find_origin, open_engine, plan_run
+from train import train_step
+
+# Bytes a parameter that each baseline needs at the least, on the device and on the host.
+_BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "serial": (0, 12)}
+_BASELINES |= dict.fromkeys(("deepspeed", "deepspeed-checkpointed"), (0, 16))
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first part of a name to match counts; other cards get no MFU.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100 80GB HBM3": 989, "H200": 989, "A100": 312}
+_PEAKS |= {"GeForce RTX 4090": 165}
+
+
+def peak_tflops(name: str, dtype: str | None) -> int | None:
+    known = dtype == "bfloat16" and not any(part in name for part in ("MIG", "Laptop", "4090 D"))
+    return next((peak for part, peak in _PEAKS.items() if known and part in name), None)
+
+
+def hardware(o: Options) -> str:
+    return torch.cuda.get_device_name(o.device) if o.on_gpu else f"{o.threads or machine.cores()} CPU cores"
+
+
+def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
+    """One contestant's figures, a turn at a time."""
+    origin, device = find_origin(o, {}), (Serial if name == "serial" else Device)(str(o.device), o.torch_dtype)
+    c, units, streams = origin.shape, model.units(origin.shape), name in ("nanomega", "serial")
+    torch.set_num_threads(o.threads or machine.cores())
+    with contextlib.ExitStack() as stack:
+        if loader.find(o.dataset):
+            data = loader.Dataset(o.dataset).split("train", o.block_size, c.vocab_size)
+        else:  # speed does not depend on which tokens they are
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "train.bin"
+            np.random.default_rng(0).integers(c.vocab_size, size=4 * o.rows * o.block_size + 1, dtype=np.uint32).tofile(
+                path
+            )
+            data = loader.Split(path, store.Meta(dtype="uint32"), o.block_size, c.vocab_size)
+        trainer: Any
+        if streams:
+            trainer = stack.enter_context(open_engine(o, origin, plan_run(o, origin, device.ranks, False), device))
+        else:
+            on_device, on_host = (size * model.parameters(c) for size in _BASELINES[name])
+            device_free = torch.cuda.mem_get_info()[0] if o.on_gpu else machine.free_memory()
+            if on_device > device_free or on_host > machine.free_memory():
+                raise Refusal(f"out of memory: it needs at least {gb(on_device + on_host)}")
+            if name.startswith("deepspeed"):
+                trainer = Zero3(o, units, device, name.endswith("checkpointed"))
+            else:
+                shapes = {u.prefix + n: (u, n, torch.Size(shape)) for u in units for n, shape in u.shapes.items()}
+                fresh = {
+                    key: u.init(n, s.numel(), torch.default_generator).view(s) for key, (u, n, s) in shapes.items()
+                }
+                trainer = Resident(
+                    units, fresh, device, o.grad_clip, name == "checkpointed", bool(o.compile), torch.Tensor.bfloat16
+                )
+                fresh.clear()
+        done = 0
+        while True:
+            rows, started = [], 0.0
+            for i in range(o.steps + 1):  # the untimed step fills the pipeline, and its updates run in the timed ones
+                if i == 1:
+                    device.spans, started = [], time.perf_counter()
+                rows.append(train_step(o, c, trainer, data, done, done * o.rows))
+                done += 1
+            seconds, spans = time.perf_counter() - started, device.timeline()
+            if streams:
+                trainer.drain()
+            if not all(np.isfinite(row["grad_norm"]) for row in rows):
+                raise Refusal("a step was not finite, so it skipped work and its time means nothing")
+            yield {
+                "seconds": seconds / o.steps,
+                **{key: sum(row[key] for row in rows[1:]) / o.steps for key in ("tokens", "flops")},
+                "peak_host_bytes": machine.peak_memory(),
+                "peak_device_bytes": torch.cuda.max_memory_allocated() if o.on_gpu else None,
+                "busy": busy_shares(spans, seconds),
+                "spans": spans,
+            }
+
+
+def _contestants(o: Options) -> list[str]:
+    if o.baselines == "all":
+        return ["nanomega", *(n for n in _BASELINES if "deepspeed" not in n or importlib.util.find_spec("deepspeed"))]
+    names = [name for name in o.baselines.split(",") if name not in ("", "none")]
+    for name in set(names) - _BASELINES.keys():
+        raise Refusal(f"unknown baseline {name}{nearest(name, _BASELINES)}")
+    return ["nanomega", *names]
+
+
+def race(entries: dict[str, tuple[Options, str]], rounds: int) -> dict[str, dict[str, Any]]:
+    """Medians over alternating turns. Where all fit in RAM at once they stay alive, so that turns lie close in time."""
+    sizes = [model.parameters(find_origin(o, {}).shape) for o, _ in entries.values()]
+    stay = not any(o.on_gpu for o, _ in entries.values()) and sum(26 * n + 5e8 for n in sizes) < machine.free_memory()
+    turns: dict[str, list[dict[str, Any]]] = {key: [] for key in entries}
+    results: dict[str, dict[str, Any]] = {key: {} for key in entries}
+    alive: dict[str, Isolated] = {}
+    try:
+        for key in (key for _ in range(rounds) for key in entries if not results[key]):
+            alive[key] = alive.get(key) or Isolated(_turns, *entries[key])
+            try:
+                turns[key].append(alive[key].next())
+            except Failed as failure:
+                results[key] = {"failed": str(failure)}
+            if results[key] or not stay:
+                alive.pop(key).close()
+    finally:
+        for process in alive.values():
+            process.close()
+    for key, taken in turns.items():
+        if not results[key]:
+            times = [turn["seconds"] for turn in taken]
+            results[key] = taken[-1] | {"seconds": statistics.median(times), "turns": times}
+            results[key]["tokens_per_second"] = statistics.median(t["tokens"] / t["seconds"] for t in taken)
+            results[key]["tflops"] = statistics.median(t["flops"] / t["seconds"] for t in taken) / 1e12
+    return results
+
+
+def run(o: Options) -> dict[str, Any]:
+    origin = find_origin(o, {})
+    plan_run(o, origin, Ranks(), show=False)
+    results = race({name: (o, name) for name in _contestants(o)}, o.rounds)
+    ours = results["nanomega"]
+    if "failed" in ours:
+        raise Refusal(ours["failed"])
+    spans, peak = ours["spans"], peak_tflops(hardware(o), o.dtype)
+    title = f"{count(model.parameters(origin.shape))} parameters, {ours['tokens']:,.0f} tokens a step, {o.dtype}, "
+    title += f"{o.clip_mode} clip; measured on {hardware(o)}"
+    print(
+        title,
+        f"{'':23}{'s/step (least-most)':25}{'tokens/s':>9}{'TFLOP/s':>9}{'MFU':>5}{'host':>10}{'device':>10}  nanomega's speed over it",
+        sep="\n",
+    )
+    for name, r in results.items():
+        if "failed" in r:
+            print(f"{name:23}{r['failed']}")
+            continue
+        ratios = [theirs / our for theirs, our in zip(r["turns"], ours["turns"])]  # turn by turn, as noise drifts
+        r |= {"mfu": peak and r["tflops"] / peak, "speedup": statistics.median(ratios)}
+        spread = f"{r['seconds']:.3f} ({min(r['turns']):.3f}-{max(r['turns']):.3f})"
+        mfu, on_device = f"{r['mfu']:.0%}" if peak else "-", gb(r["peak_device_bytes"]) if o.on_gpu else "-"
+        print(
+            f"{name:23}{spread:25}{r['tokens_per_second']:9,.0f}{r['tflops']:9.3g}{mfu:>5}{gb(r['peak_host_bytes']):>10}"
+            f"{on_device:>10}  {r['speedup']:.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+        )
+        del r["spans"]
+    verdict = bottleneck(ours["busy"], int(ours["tokens"]), o.clip_mode)
+    print("busy: " + ", ".join(f"{lane} {share:.0%}" for lane, share in ours["busy"].items()), verdict, sep="\n")
+    if o.trace:
+        pictures.write_trace(spans, o.trace)
+    if o.plot:
+        pictures.draw_timeline(spans, title, o.plot)
+    return {"what": title, "results": results, "bottleneck": verdict}
+
+
+def sweep(o: Options) -> dict[str, Any]:
+    """Outwards from the settings given: more tokens a step, up to ten times the depth, and wider."""
+    if o.init_from != "scratch":
+        raise Refusal("a sweep changes the model's shape, so it needs init_from=scratch")
+
+    def wider(n: int) -> Options:
+        heads: dict[str, Any] = {
+            name: (v := getattr(o, name)) and v * n for name in ("n_embd", "n_head", "n_kv_head", "n_hidden")
+        }
+        return replace(o, **heads)
+
+    accumulation = o.gradient_accumulation_steps
+    axes = {
+        "tokens a step": {
+            n * o.rows * o.block_size: replace(o, gradient_accumulation_steps=n * accumulation) for n in (1, 2, 4, 8)
+        },
+        "depth": {n * o.n_layer: replace(o, n_layer=n * o.n_layer) for n in (1, 3, 10)},
+        "width": {n * o.n_embd: wider(n) for n in (1, 2, 3)},
+    }
+    names, sweeps = _contestants(replace(o, baselines="checkpointed") if o.baselines == "all" else o), {}
+    print(title := f"{o.dtype}, from {o.n_layer} layers of width {o.n_embd}; measured on {hardware(o)}")
+    for axis, points in axes.items():
+        results = race({f"{value} {name}": (p, name) for value, p in points.items() for name in names}, o.rounds)
+        sweeps[axis] = [{"value": v, "results": {name: results[f"{v} {name}"] for name in names}} for v in points]
+        for value, name in ((value, name) for value in points for name in names):
+            r, n = results[f"{value} {name}"], model.parameters(find_origin(points[value], {}).shape)
+            if r.pop("spans", None) is not None:
+                r["ns_per_parameter"] = r["seconds"] / n * 1e9
+            figures = (
+                r.get("failed")
+                or f"{r['tflops']:.3g} TFLOP/s, {r['ns_per_parameter']:.1f} ns a parameter, host {gb(r['peak_host_bytes'])}"
+            )
+            on_device = f", device {gb(r['peak_device_bytes'])}" if r.get("peak_device_bytes") else ""
+            print(f"{axis} {value:<8}{name:14}{figures}{on_device}")
+    if o.plot:
+        pictures.draw_sweep(sweeps, title, o.plot)
+    return {"what": title, "sweeps": sweeps}

@@ -1,0 +1,101 @@
+"""Save, load, resume and the `state_dir` update, beside the sequential rate of the disk that holds `out_dir`."""
+
+import contextlib
+import fcntl
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import checkpoint
+import cpu_adam
+import families
+import hub
+import model
+import state
+from benchmarks.isolate import reset_peak
+from benchmarks.options import Options
+from configure import machine
+from configure.plan import count, gb
+from device import Device, host_empty
+from disk import Scratch, move_bytes
+from startup import find_origin
+
+
+def _sequential(path: Path, call: Callable[..., int], nbytes: int, buffer: memoryview) -> None:
+    """What dd does with direct I/O and large blocks."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, fd := os.open(path, os.O_RDWR | os.O_CREAT))
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+        for offset in range(0, nbytes, len(buffer)):
+            move_bytes(call, fd, buffer[: -(-(nbytes - offset) // 4096) * 4096], offset)
+        os.fsync(fd)
+
+
+def _forget(folder: Path) -> None:
+    """Drop the files from the page cache, so that reading them reads the disk."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def run(o: Options) -> dict[str, Any]:
+    c, device, threads = find_origin(o, {}).shape, Device(dtype=o.torch_dtype), o.threads or machine.cores()
+    units, n, e = model.units(c), model.parameters(c), o.torch_dtype.itemsize
+    state.initialise(states := state.allocate(units, device), 0)
+    largest = max(s.layout.size for s in states.values())
+    grad, buffer = torch.randn(largest).to(o.torch_dtype), host_empty(1 << 26, torch.uint8).random_().numpy().data
+    config = hub.to_json(families.write_config(c, {}, str(o.dtype), o.block_size))
+    files = {"config.json": config, checkpoint.STATE: hub.to_json({"format": checkpoint.FORMAT})}
+    rates: dict[str, list[float]] = defaultdict(list)
+    extra: dict[str, int] = defaultdict(int)
+
+    def update(states: state.States) -> None:
+        for unit in states.values():
+            cpu_adam.update(unit, grad, 1.0, cpu_adam.AdamW(1e-4), threads)
+
+    def timed(name: str, nbytes: int, job: Callable[..., object], *args: Any) -> None:
+        _forget(folder)
+        steady, started = reset_peak(), time.perf_counter()
+        job(*args)
+        rates[name].append(nbytes / (time.perf_counter() - started))
+        extra[name] = max(extra[name], machine.peak_memory() - steady)
+
+    update(states)  # every page is now in use, as in a run
+    for _ in range(o.rounds):
+        with tempfile.TemporaryDirectory(dir=machine.existing(Path(o.out_dir))) as name:
+            folder, cold = Path(name), n * state.cold_bytes(o.torch_dtype)
+            timed("disk write", 12 * n, _sequential, folder / "bare", os.pwritev, 12 * n, buffer)
+            timed("save", 12 * n, checkpoint.write, folder / "saved", states, files, device.ranks)
+            timed("disk read", 12 * n, _sequential, folder / "bare", os.preadv, 12 * n, buffer)
+            saved = checkpoint.Folder(str(folder / "saved"))
+            timed("resume", 12 * n, saved.load, states, True)
+            saved.state = None  # now it is a published model: the weights alone
+            timed("load", e * n, saved.load, states)
+            with contextlib.closing(Scratch(folder, cold)) as scratch:
+                state.initialise(on_disk := state.allocate(units, device, scratch=scratch), 0)
+                timed("state_dir", 2 * cold, update, on_disk)
+    reads, writes = rates["disk read"], rates["disk write"]
+    limits = {
+        "save": writes,
+        "load": reads,
+        "resume": reads,
+        "state_dir": [2 / (1 / r + 1 / w) for r, w in zip(reads, writes)],
+    }
+    print(f"measured: {count(n)} parameters in {o.dtype}; the largest unit's state is {gb(12 * largest)}")
+    figures = {}
+    for name, taken in rates.items():
+        figures[name] = {"bytes_per_second": statistics.median(taken), "extra_bytes": extra[name]}
+        line = f"{name:11}{statistics.median(taken) / 1e9:5.2f} GB/s ({min(taken) / 1e9:.2f}-{max(taken) / 1e9:.2f})"
+        if name in limits:
+            figures[name]["share"] = share = statistics.median(a / b for a, b in zip(taken, limits[name]))
+            line += f", {share:.0%} of the disk's rate; peak {gb(extra[name])} over the steady memory"
+        print(line)
+    return figures

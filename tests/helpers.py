@@ -1,0 +1,99 @@
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import model
+import state
+import train
+from checkpoint import Folder
+from cpu_adam import AdamW
+from device import Device
+from resident import tensors
+from stream import Batch, Engine
+
+ROOT = Path(__file__).parent.parent
+TEXT = "".join(f"The keeper of lighthouse {i} counted {i * i} ships before the fog came in.\n" for i in range(28))
+TINY = model.GPT(n_layer=3, n_embd=16, n_head=4, n_kv_head=2, head_dim=4, n_hidden=24, vocab_size=37)
+ADAMW = AdamW(2e-3, weight_decay=0.1)  # at 1e-2 this model is chaotic: it amplifies any rounding a hundredfold
+SMALL = dict(n_layer=2, n_embd=16, n_head=2, vocab_size=256, block_size=16, batch_size=2, max_iters=6, device="cpu")
+SMALL |= dict(eval_interval=3, eval_iters=2, warmup_iters=2, lr_decay_iters=6, threads=1)
+
+
+@contextlib.contextmanager
+def engine_of(c=TINY, device=None, scratch=None, kind=Engine, **options):
+    device, units = device or Device(), c if isinstance(c, list) else model.units(c)
+    state.initialise(states := state.allocate(units, device, scratch=scratch), seed=0)
+    with contextlib.closing(kind(units, states, device, **options)) as engine:
+        yield engine
+
+
+def batches_of(seed, shapes=((2, 9), (3, 5), (1, 7))):
+    """Uneven micro-batches with uneven masks, the last with no target at all; and how many targets there are."""
+    generator, batches = torch.Generator().manual_seed(seed), []
+    for i, shape in enumerate(shapes):
+        x, y = torch.randint(TINY.vocab_size, (2, *shape), generator=generator)
+        y[torch.rand(shape, generator=generator) < (0.0, 0.4, 1.0)[i]] = model.IGNORE
+        batches.append(Batch(x, y, i))
+    return batches, sum(int((b.y != model.IGNORE).sum()) for b in batches)
+
+
+def everything(states):
+    return {f"{name} {plane}": t for plane in ("weight", "m", "v") for name, t in tensors(states, plane).items()}
+
+
+def saved(folder, dtype=torch.float32):
+    """A checkpoint's weights and moments."""
+    folder = Folder(str(folder))
+    folder.load(states := state.allocate(model.units(folder.shape), Device(dtype=dtype)), optimizer=True)
+    return everything(states)
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def assert_near(got, wanted, tolerance):
+    """Each tensor's error, relative to its own norm."""
+    assert got.keys() == wanted.keys()
+    for name, t in wanted.items():
+        assert (got[name] - t).norm() <= tolerance * t.norm(), (name, (got[name] - t).norm() / t.norm())
+
+
+def flags(**settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def run(dataset, out_dir="out", **settings):
+    """train.py, in this process. Returns the log."""
+    train.main(flags(**SMALL | dict(dataset=dataset, out_dir=out_dir) | settings))
+    return log(out_dir)
+
+
+def log(out_dir="out", key=None):
+    rows = [json.loads(line) for line in Path(out_dir, "log.jsonl").read_text().splitlines()]
+    return [row[key] for row in rows if key in row] if key else [row | {"seconds": 0} for row in rows]
+
+
+def start(script, *words, launcher=(), **options):
+    command = [sys.executable, *launcher, str(ROOT / script), *map(str, words)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    return process.returncode, out, err
+
+
+def wait_for_steps(process, n, out_dir="out"):
+    path, deadline = Path(out_dir, "log.jsonl"), time.monotonic() + 120
+    while not (path.exists() and path.read_text().count('"loss"') >= n):
+        assert process.poll() is None and time.monotonic() < deadline, finish(process)
+        time.sleep(0.01)

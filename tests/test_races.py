@@ -1,0 +1,128 @@
+"""The real engine on the simulated GPU: it has no race, and it needs every one of its waits."""
+
+import ast
+import contextlib
+import inspect
+import sys
+import types
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ADAMW, ROOT, TINY, assert_same, batches_of, engine_of, everything
+from simulated_gpu import SimulatedGpu, TwoRanks
+
+import stream
+from device import Device, host_empty, wait
+from disk import Scratch
+from refusal import Refusal
+
+SETUPS = {
+    "running, spilled, two ranks": dict(clip_mode="running", spill=3, ranks=TwoRanks, dtype=torch.bfloat16),
+    "global, tied, dropout": dict(clip_mode="global", c=replace(TINY, tie_embeddings=True, dropout=0.1)),
+    "running, tiled, on disk": dict(clip_mode="running", spill=1, c=replace(TINY, tile=6, dropout=0.1), disk=True),
+}
+WAITS = [
+    node.lineno
+    for node in ast.walk(ast.parse(Path(stream.__file__).read_text()))
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "wait"
+]
+
+
+def train(setup, simulated=True, delay_seed=None, kind=stream.Engine):
+    options = dict(SETUPS[setup], grad_clip=0.1, spill_size=1024, chunk=8, kind=kind)
+    dtype, ranks = options.pop("dtype", torch.float32), options.pop("ranks", lambda: None)()
+    device = SimulatedGpu(dtype, ranks, delay_seed) if simulated else Device("cpu", dtype, ranks)
+    steps = [batches_of(seed, ((2, 6), (1, 5))) for seed in range(3)]
+    with contextlib.ExitStack() as stack:
+        if options.pop("disk", False):
+            options["scratch"] = stack.enter_context(contextlib.closing(Scratch(Path("scratch"), 0)))
+        engine = stack.enter_context(engine_of(device=device, **options))
+        if simulated:  # the engine's device buffers must be made under the watch
+            stack.enter_context(device.watch())
+            options = {k: v for k, v in options.items() if k not in ("c", "kind", "scratch")}
+            engine = stack.enter_context(contextlib.closing(kind(engine.units, engine.states, device, **options)))
+        results = [engine.step(*steps[0], ADAMW, 0), engine.loss(steps[2][0]) * 0, engine.step(*steps[1], ADAMW, 1)]
+        results.append(engine.step(*steps[2], ADAMW, 2))
+        engine.drain()
+        planes = {name: state.weight.clone() for name, state in engine.states.items()}  # as a save would read them
+        device.watching = False
+        return device, results, planes if ranks else everything(engine.states)
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("delay_seed", [1, 2])
+def test_no_fault_and_equal_bits_under_random_delays(setup, delay_seed):
+    _, expected_results, expected = train(setup, simulated=False)
+    gpu, results, planes = train(setup, delay_seed=delay_seed)
+    assert gpu.faults == []
+    assert results == expected_results
+    assert_same(planes, expected)
+    assert gpu.values_fetched_by and "MainThread" not in gpu.values_fetched_by
+
+
+@pytest.mark.parametrize("line", WAITS)
+def test_taking_out_any_wait_is_caught(line, monkeypatch):
+    lines = Path(stream.__file__).read_text().splitlines()
+    assert "#" in lines[line - 1], "a wait says which hazard it prevents"
+    lines[line - 1] = lines[line - 1].partition("wait(")[0] + "pass"
+    monkeypatch.setitem(sys.modules, "mutant", mutant := types.ModuleType("mutant"))
+    exec("\n".join(lines), vars(mutant))
+    gpu, *_ = train(next(iter(SETUPS)), kind=mutant.Engine)
+    assert any(fault.startswith("race") for fault in gpu.faults)
+
+
+def test_the_simulator_reports_each_kind_of_fault():
+    def faults(job):
+        with (gpu := SimulatedGpu()).watch():
+            job(gpu, gpu.empty(4, torch.float32))
+        return " ".join(gpu.faults)
+
+    def free_under_a_copy(gpu, _):
+        held, host = [gpu.empty(4, torch.float32)], gpu.pinned(4, torch.float32)
+        ready = gpu.mark()
+        gpu.lane("download").submit(lambda: wait(ready) or host.copy_(held[0], non_blocking=True)).result()
+        held.clear()
+
+    assert "mixes" in faults(lambda gpu, x: x + torch.arange(4))
+    assert "unpinned" in faults(lambda gpu, x: x.copy_(host_empty(4, torch.float32), non_blocking=True))
+    assert "converts" in faults(lambda gpu, x: x.copy_(gpu.pinned(4, torch.bfloat16), non_blocking=True))
+    assert "race" in faults(lambda gpu, x: gpu.lane("upload").submit(x.zero_).result())
+    assert "freed" in faults(free_under_a_copy)
+    assert not faults(lambda gpu, x: x.copy_(gpu.pinned(4, torch.float32), non_blocking=True))
+
+
+def test_pinning_is_exact_checked_and_undone():
+    gpu = SimulatedGpu()
+    gpu.pinned(3 << 20, torch.bfloat16)
+    assert list(gpu.registered.values()) == [6 << 20]
+    gpu.close()
+    assert not gpu.registered
+    gpu.cuda.cudart().cudaHostRegister = lambda *_: 2
+    with pytest.raises(Refusal, match="CUDA error 2"):
+        gpu.pinned(8, torch.float32)
+
+
+def test_compute_is_timed_by_events():
+    gpu = SimulatedGpu()
+    with engine_of(device=gpu) as engine:
+        gpu.spans = []
+        engine.step(*batches_of(0), ADAMW)
+        engine.drain()
+        spans = gpu.timeline()
+    assert [s.job for s in spans if s.lane == "compute"] == ["forward"] * 4 + ["backward"] * 5
+    assert all(s.start <= s.end for s in spans) and sum(s.lane == "adam" for s in spans) == 5
+
+
+def test_the_cuda_calls_exist_in_this_torch():
+    """The stand-in would accept a call that torch does not."""
+    names = {
+        node.attr
+        for path in (*ROOT.glob("*.py"), *ROOT.glob("configure/*.py"), *ROOT.glob("benchmarks/*.py"))
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("torch.cuda", "self.cuda")
+    }
+    assert len(names) > 10 and [name for name in names if not hasattr(torch.cuda, name)] == []
+    assert {"blocking", "enable_timing"} <= inspect.signature(torch.cuda.Event.__new__).parameters.keys()
+    assert "priority" in inspect.signature(torch.cuda.Stream.__new__).parameters

@@ -1,0 +1,67 @@
+"""Several ranks, as real processes on loopback."""
+
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SMALL, TINY, assert_near, assert_same, finish, flags, log, run, saved, start, wait_for_steps
+
+import model
+import state
+from device import Device
+from ranks import Ranks
+
+CHATS = ROOT / "tests/stored/format1/data"  # conversations of uneven length, with uneven masks
+RUN = dict(gradient_accumulation_steps=3, dropout=0.1, grad_clip=0.2, block_size=96, vocab_size=257, threads=1)
+
+
+def torchrun(n, **settings):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={n}"]
+    code, out, err = finish(start("train.py", *flags(**SMALL | settings, dataset=CHATS), launcher=launcher))
+    assert code == 0, err
+    return out
+
+
+@pytest.mark.parametrize(
+    "more", [dict(clip_mode="global", tie_embeddings=True), dict(clip_mode="running", state_dir="scratch")]
+)
+def test_two_then_three_ranks_then_one_equal_one_process(more):
+    settings = RUN | more | dict(eval_interval=2)
+    whole = run(CHATS, "whole", **settings)
+    assert torchrun(2, **settings, max_iters=2).count("validation loss") == 2  # only one rank speaks
+    torchrun(3, **settings, max_iters=4)
+    for ours, theirs in zip(run(CHATS, **settings), whole, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-5)
+    assert_near(saved("out/latest"), saved("whole/latest"), 1e-4)
+
+
+def test_each_rank_holds_its_share(monkeypatch):
+    def weights(rank, size):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", str(size))
+        state.initialise(states := state.allocate(model.units(TINY), Device(ranks=Ranks())), 0)
+        return states["block0"].weight
+
+    whole, shares = weights(0, 1), [weights(rank, 3) for rank in range(3)]
+    assert all(len(share) - state.ALIGN < len(whole) / 3 <= len(share) for share in shares)
+    assert_same(torch.cat(shares)[: len(whole)], whole)
+
+
+def test_a_killed_rank_ends_the_job_and_the_checkpoint_stays_whole():
+    """Without torchrun, which would end the survivor itself."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        shared = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(server.getsockname()[1]), WORLD_SIZE="2")
+    words = flags(**SMALL | RUN | dict(max_iters=10**6), dataset=CHATS)
+    first, second = (start("train.py", *words, env=os.environ | shared | {"RANK": rank}) for rank in "01")
+    try:
+        wait_for_steps(first, 5)
+    finally:
+        second.send_signal(signal.SIGKILL)
+    code, _, err = finish(first)
+    assert code == 1 and "lost touch" in err and "Traceback" not in err
+    reached = int(Path("out/latest").resolve().name.split("-")[1])
+    run(CHATS, **RUN, max_iters=reached + 1)
+    assert len(log(key="loss")) == reached + 1
