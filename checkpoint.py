@@ -115,9 +115,9 @@ class Folder:
             for name, tensor in _index(folder / file).items():
                 if stored.setdefault(name, tensor) is not tensor:
                     raise Refusal(f"{self.name} holds the tensor {name} twice")
-        if self.shape.tie_embeddings and (head := stored.pop(_HEAD, None)):
-            if not _same(stored.setdefault(_EMBEDDING, head), head):
-                raise Refusal(f"{self.name} says that its embeddings are tied, but {_HEAD} differs from {_EMBEDDING}")
+        head = stored.pop(_HEAD, None) if self.shape.tie_embeddings else None
+        if head and not _same(stored.setdefault(_EMBEDDING, head), head):
+            raise Refusal(f"{self.name} says that its embeddings are tied, but {_HEAD} differs from {_EMBEDDING}")
         wanted = {name: shape for state in states.values() for name, shape in _named(state).items()}
         for name, shape in wanted.items():
             self._expect(stored, name, shape, ("F32", "BF16", "F16"))
@@ -225,4 +225,4 @@ def _same(a: _Stored, b: _Stored) -> bool:
     n, step = math.prod(a.shape), 1 << 22
     if (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype not in _BYTES:
         return False
-    return all(np.array_equal(*(t.read(i, min(step, n - i)) for t in (a, b))) for i in range(0, n, step))
+    return all(np.array_equal(a.read(i, size := min(step, n - i)), b.read(i, size)) for i in range(0, n, step))

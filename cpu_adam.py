@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ def update(state: HostState, grad: Tensor, scale: float, o: AdamW, threads: int)
             continue
         for name, _, cut in state.layout.tensors_in(start, len(window.weight)):
             shape, part = state.unit.shapes[name], window.cut(cut)
-            tensors = [part.read(), g[cut].float() * scale, part.m, part.v]
+            tensors: list[Any] = [part.read(), g[cut].float() * scale, part.m, part.v]
             w, g1, m, v = (t.view(shape if t.numel() == torch.Size(shape).numel() else -1) for t in tensors)
             rule = o if len(shape) > 1 else o._replace(weight_decay=0.0)
             _torch_update(state.unit.prefix + name, w, g1, m, v, state.step, rule)

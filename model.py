@@ -97,13 +97,13 @@ def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # (B, T, H, D) -> (B
     return y.transpose(1, 2).flatten(2)
 
 
-def _swiglu(w: Weights, x: Tensor) -> Tensor:
+def _mlp(w: Weights, x: Tensor) -> Tensor:
     return _linear(w, "mlp.down_proj", F.silu(_linear(w, "mlp.gate_proj", x)) * _linear(w, "mlp.up_proj", x))
 
 
 def _after_attention(c: GPT, w: Weights, x: Tensor, attended: Tensor) -> tuple[Tensor]:
     x = x + _dropout(c, _linear(w, "self_attn.o_proj", attended))
-    x = x + _dropout(c, _swiglu(w, _norm(c, w, "post_attention_layernorm", x)))
+    x = x + _dropout(c, _mlp(w, _norm(c, w, "post_attention_layernorm", x)))
     return (x,)
 
 

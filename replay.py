@@ -61,7 +61,7 @@ class Runner:
 
     def __init__(self, compile: bool = False, ragged: bool = False) -> None:
         self._compile, self._ragged = compile, ragged
-        self._spare: dict[_Template, int] = {}  # the product that each template's backward did not need
+        self._spare: dict[tuple, int] = {}  # the product that backward did not need, for each kind of unit
         if compile:
             from torch._inductor import config
 
@@ -84,12 +84,12 @@ class Runner:
                 return self._pull_back(unit.template, w, sums, *self._loosen(dy, x, *rest))
         w = {name: t.detach().requires_grad_() for name, t in w.items()}  # each view is a leaf of its own
         x = x.detach().requires_grad_(x.is_floating_point())
-        mode = _SkipProduct(self._spare.get(unit.template, 0))
+        mode = _SkipProduct(self._spare.get(kind := (unit.template, *w), 0))
         with torch.enable_grad(), mode, torch.autograd.graph.saved_tensors_hooks(mode.save, lambda t: t):
             y = unit.template(w, x, *rest)
-        self._spare[unit.template] = mode.products if mode.needed < mode.products and y.ndim else 0
+        self._spare[kind] = mode.products if mode.needed < mode.products and y.ndim else 0
         if 0 < mode.skip <= mode.needed:  # this call went another way than the last, and did need that product
-            del self._spare[unit.template], y
+            del self._spare[kind], y
             return self.backward(unit, w, sums, dy, key, x, *rest)
 
         def collect(total: Tensor, leaf: Tensor) -> None:  # at once, so that one weight's gradient exists at a time

@@ -28,9 +28,11 @@ def bottleneck(busy: dict[str, float], tokens: int, clip_mode: str) -> str:
     """In one line: what bounds the step, and the setting that would relieve it."""
     if busy["compute"] >= 0.9:
         return f"compute is the bottleneck, busy {busy['compute']:.0%} of the step; a larger batch_size may speed it up"
-    lane = max((name for name in busy if name != "compute"), key=lambda name: busy[name])
-    # Waiting does not grow with the tokens, and compute does: this many would leave 5% of the step to it.
-    enough = math.ceil(tokens * min(19 * (1 - busy["compute"]), 4 * busy[lane] + 1) / max(busy["compute"], 1e-3) / 1024)
+    # A lane's time does not grow with the tokens. It must fit into the part of compute that it runs beside: forward
+    # is about a quarter, and has half the uploads, and all of Adam under the global clip.
+    stretch = {"upload": 2, "network": 2, "download": 1.4, "adam": 4 if clip_mode == "global" else 1.4}
+    need, lane = max((busy[name] * factor, name) for name, factor in stretch.items() if name in busy)
+    enough = math.ceil(tokens * max(need / max(busy["compute"], 1e-3), 2) / 1024)
     what = {"adam": "Adam", "network": "the network"}.get(lane, "the link")
     also = ", and clip_mode=running would help" if lane == "adam" and clip_mode == "global" else ""
     return (
@@ -113,7 +115,8 @@ class Report:
         self._recent.append((row["seconds"], row["tokens"], flops))
         seconds, tokens, flops = (sum(column) for column in zip(*self._recent))
         left = tqdm.format_interval((s.max_iters - row["iter"]) * seconds / len(self._recent))
-        text = f"loss {row['loss']:.4f}, {tokens / seconds:,.0f} tokens/s, {flops / seconds / 1e12:.3g} TFLOP/s, {left} left"
+        speed = f"{tokens / seconds:,.0f} tokens/s, {flops / seconds / 1e12:.3g} TFLOP/s"
+        text = f"loss {row['loss']:.4f}, {speed}, {left} left"
         self._bar.set_description_str(text, refresh=False)
         self._bar.update()
         if self._bar.disable and (row["iter"] % s.log_interval == 0 or self._steps == 1):

@@ -20,7 +20,7 @@ from stream import Batch, Step
 
 def tensors(states: States, plane: str = "weight") -> Weights:
     """A copy of this rank's fp32 weights, or of a moment, by checkpoint name."""
-    found = {}
+    found: Weights = {}
     for state in states.values():
         parts = [(w.read() if plane == "weight" else getattr(w, plane)).clone() for _, w in state.windows(write=False)]
         found |= {state.unit.prefix + name: t for name, t in state.layout.bind(torch.cat(parts)).items()}
@@ -54,7 +54,7 @@ class Resident:
     ) -> None:
         self._to_bfloat16 = to_bfloat16
         self.units, self.device, self._limit, self._checkpointing = units, device, grad_clip, checkpointing
-        self.weights = {name: torch.nn.Parameter(t.to(device.where, copy=True)) for name, t in weights.items()}
+        self.weights: Weights = {name: torch.nn.Parameter(t.to(device.where, copy=True)) for name, t in weights.items()}
         self._templates = {
             u.template: torch.compile(u.template) if compile and u.compilable else u.template for u in units
         }

@@ -174,7 +174,7 @@ class Engine:
         return next(weights), xs
 
     def drain(self) -> None:
-        """Make the host state that of the last step. Only saving and exit need this; a step's tail overlaps the next."""
+        """Wait for the last step's updates. Only saving and exit need this: a step's tail overlaps the next."""
         for updated in self._updated.values():
             wait(updated)  # nobody reads the state while Adam writes it
 

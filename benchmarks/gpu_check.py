@@ -94,7 +94,7 @@ def _ranks(o: Options) -> None:
             if (ran := subprocess.run(command, capture_output=True, text=True)).returncode:
                 raise Refusal(ran.stderr[-600:])
             losses.append([json.loads(line)["loss"] for line in Path(folder, "log.jsonl").read_text().splitlines()])
-    print(f"2 ranks on {where}: losses off by {(worst := np.abs(np.subtract(*losses)).max()):.1e}")
+    print(f"2 ranks on {where}: losses off by {(worst := np.abs(np.diff(losses, axis=0)).max()):.1e}")
     if not worst < 1e-4:
         raise Refusal("two ranks differ from one")
 
@@ -178,9 +178,8 @@ def _captured(part: Callable[[Options], None], o: Options) -> tuple[str, str]:
 
 def run(o: Options) -> dict[str, Any]:
     form = "" if o.on_gpu else ". There is no GPU, so this is the small form: it says nothing about CUDA"
-    pages = [
-        f"# GPU check\n\nMeasured on {step.hardware(o)}, torch {torch.__version__}, {gb(machine.free_memory())} of RAM free{form}.\n"
-    ]
+    setting = f"{step.hardware(o)}, torch {torch.__version__}, {gb(machine.free_memory())} of RAM free"
+    pages = [f"# GPU check\n\nMeasured on {setting}{form}.\n"]
     print(pages[0])
     results, deadline = {}, time.monotonic() + _SECONDS
     for name, (part, seconds) in _PARTS.items():

@@ -81,7 +81,7 @@ def run(o: Options) -> dict[str, Any]:
     title = f"predicted, not measured: {count(model.parameters(c))} parameters, {tokens:,} tokens a step, on one {name}"
     print(
         title,
-        f"assuming {rates.tflops} TFLOP/s in bfloat16, {rates.link_gbs} GB/s each way on the link, {rates.adam_gbs} GB/s "
+        f"assuming {rates.tflops} TFLOP/s, {rates.link_gbs} GB/s each way on the link, {rates.adam_gbs} GB/s "
         f"for Adam{f', {_DISK_GBS} GB/s of disk' if o.state_dir else ''}, and {gb(sum(plan.host.values()))} of RAM",
         f"{seconds:.1f} s a step, {tokens / seconds:,.0f} tokens/s, {86400e-6 * tokens / seconds:,.0f}M tokens a day, "
         f"{tflops:.0f} model TFLOP/s",

@@ -83,7 +83,8 @@ def run(o: Options) -> dict[str, Any]:
             ours, alone = isolated(_prepare, path, name)["seconds"], isolated(_tokenizer_alone, path, name)
             figures[f"{name} {kind}"] = alone / ours
             print(
-                f"{name}, {kind}: {path.stat().st_size / ours / 1e6:.1f} MB/s, {alone / ours:.0%} of the tokenizer's batch rate"
+                f"{name}, {kind}: {path.stat().st_size / ours / 1e6:.1f} MB/s, "
+                f"{alone / ours:.0%} of the tokenizer's batch rate"
             )
         figures["real_tokens"] = isolated(_load, path.with_suffix(""))["real"]
         print(f"{figures['real_tokens']:.1%} of the tokens computed are real, at 64 conversations a step")
@@ -91,6 +92,7 @@ def run(o: Options) -> dict[str, Any]:
             _write(path, size, chats=False)
             figures[gb(size)] = r = isolated(_prepare, path, "gpt2") | isolated(_load, path.with_suffix(""))
             print(
-                f"{gb(size)} of input: preparation peaks at {gb(r['peak'])}, a worker at {gb(r['worker_peak'])}; the loader adds {gb(r['growth'])}"
+                f"{gb(size)} of input: preparation peaks at {gb(r['peak'])}, a worker at {gb(r['worker_peak'])}; "
+                f"the loader adds {gb(r['growth'])}"
             )
     return figures

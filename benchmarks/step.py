@@ -152,7 +152,8 @@ def run(o: Options) -> dict[str, Any]:
     title += f"{o.clip_mode} clip; measured on {hardware(o)}"
     print(
         title,
-        f"{'':23}{'s/step (least-most)':25}{'tokens/s':>9}{'TFLOP/s':>9}{'MFU':>5}{'host':>10}{'device':>10}  nanomega's speed over it",
+        f"{'':23}{'s/step (least-most)':25}{'tokens/s':>9}{'TFLOP/s':>9}{'MFU':>5}"
+        f"{'host':>10}{'device':>10}  nanomega's speed over it",
         sep="\n",
     )
     for name, r in results.items():
@@ -207,7 +208,8 @@ def sweep(o: Options) -> dict[str, Any]:
                 r["ns_per_parameter"] = r["seconds"] / n * 1e9
             figures = (
                 r.get("failed")
-                or f"{r['tflops']:.3g} TFLOP/s, {r['ns_per_parameter']:.1f} ns a parameter, host {gb(r['peak_host_bytes'])}"
+                or f"{r['tflops']:.3g} TFLOP/s, {r['ns_per_parameter']:.1f} ns a parameter, "
+                f"host {gb(r['peak_host_bytes'])}"
             )
             on_device = f", device {gb(r['peak_device_bytes'])}" if r.get("peak_device_bytes") else ""
             print(f"{axis} {value:<8}{name:14}{figures}{on_device}")

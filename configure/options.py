@@ -79,7 +79,8 @@ def _checked(kind: type, name: str, given: Any, where: str = "") -> Any:
     fields = {field.name: field for field in dataclasses.fields(kind)}
     if name not in fields:
         raise Refusal(f"{where}unknown setting {name}{nearest(name, fields)}")
-    hint, value = typing.get_type_hints(kind)[name], os.fspath(given) if isinstance(given, Path) else given
+    hint = typing.get_type_hints(kind)[name]
+    value: Any = os.fspath(given) if isinstance(given, Path) else given
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
         if value in (None, "None"):
             return None

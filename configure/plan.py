@@ -152,7 +152,8 @@ class Planner:
         running = {"clip_mode": "running"} if s.keeps_gradients else {}
         for state in ({}, running, running | {"state_dir": "FOLDER"}):
             for halvings in range((s.rows * s.block_size).bit_length()):
-                smaller, left = {}, halvings
+                smaller: dict[str, Any] = {}
+                left = halvings
                 for name, least in (("gradient_accumulation_steps", 1), ("batch_size", 1), ("block_size", 128)):
                     taken = min(left, max(1, getattr(s, name) // least).bit_length() - 1)
                     smaller, left = smaller | ({name: getattr(s, name) >> taken} if taken else {}), left - taken
@@ -171,16 +172,17 @@ def checkpoint_room(s: Settings, c: model.GPT) -> int:
 def _working(c: model.GPT, s: Settings, chunk: int, layouts: dict[str, Layout]) -> int:
     """The most that one template holds in backward: its activations, their gradients and its weights' gradients.
 
-    The counts are those of model.py run eagerly; benchmarks/memory.py checks them against the real step.
+    The counts are those of model.py run eagerly; `bench.py plan` checks them against the real step.
     """
     e, micro = s.torch_dtype.itemsize, s.batch_size * s.block_size
     C, Q, KV, table = c.n_embd, c.n_head * c.head_dim, c.n_kv_head * c.head_dim, c.vocab_size * c.n_embd
-    norms = (4 + e) * (2 * C + c.qk_norm * (Q + KV))  # RMSNorm works in fp32
-    per_token = e * (6 * c.n_hidden + 6 * C + 3 * Q + 4 * KV + 3 * C * (c.dropout > 0)) + norms + 8 * C
+    kept = e * (2 * Q + 2 * KV + 7 * C) + 4 * C * (e == 2) + 2 * C * (c.dropout > 0) + (4 + e) * (Q + KV) * c.qk_norm
+    per_token = kept + max(6 * e * c.n_hidden, 20 * C)  # the MLP's backward, or that of a norm, which works in fp32
     weights = max(layout.size for name, layout in layouts.items() if name.startswith("block"))
-    block = micro * per_token + e * weights
-    if c.tile:  # the whole row of each tensor that crosses attention, and one tile of the rest
-        block = micro * e * (2 * C + 5 * Q + 4 * KV) + min(micro, c.tile) * per_token + (4 + e) * weights
+    block = micro * per_token + e * (weights if s.compile else C * max(c.n_hidden, Q))  # eagerly, one at a time
+    if c.tile:  # whole rows of what crosses attention, the kernel's fp32 sums for one key head, and a tile of the rest
+        whole = e * (2 * C + 4 * Q + 3 * KV) + 4 * Q // c.n_kv_head
+        block = micro * whole + min(micro, c.tile) * per_token + (4 + e) * weights
     head = chunk * (12 * c.vocab_size + 24 * C) + e * table
     embedding = (4 + e) * table + 12 * micro * C
     return max(block, head, 0 if s.eval_only else embedding)

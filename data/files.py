@@ -94,9 +94,9 @@ def _decode(path: Path, file: Any) -> Iterator[str]:
     """The text, with every kind of line end as \\n."""
     data = file.read(_READ)
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and len(data) >= 4 and (even := data[:64:2].count(0)) + (odd := data[1:64:2].count(0)):
-        if min(even, odd) == 0 and max(even, odd) > min(len(data), 64) // 4:  # UTF-16 without its mark
-            encoding = "utf-16-be" if even else "utf-16-le"
+    even, odd = data[:64:2].count(0), data[1:64:2].count(0)
+    if encoding == "utf-8-sig" and min(even, odd) == 0 and even + odd > max(1, len(data[:64]) // 4):  # with no mark
+        encoding = "utf-16-be" if even else "utf-16-le"
     decoder, line, held = codecs.getincrementaldecoder(encoding)(), 1, ""
     while True:
         state = decoder.getstate()

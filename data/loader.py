@@ -127,7 +127,8 @@ class Split:
         n, odd = divmod(path.stat().st_size, self._dtype.itemsize)
         if odd or not n:
             raise Refusal(f"{path} is {'not a whole number of ' + meta.dtype + ' ids' if odd else 'empty'}{hint}")
-        self.note, self._spans, self._rows = "", None, (n - 1) // block_size
+        self.note, self._rows = "", (n - 1) // block_size
+        self._spans: np.ndarray | None = None  # each conversation's start and length
         if meta.conversations:
             self._index_conversations(n)
         if not self._rows:

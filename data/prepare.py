@@ -218,7 +218,7 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
         raise Refusal(f"the input {clash.pop()} would be overwritten; choose another --out")
     text = tokenizer.Text(o.tokenizer, _template(o.chat_template))
     fraction, chance = 0 if val_inputs else o.val_fraction, random.Random(0)
-    stops, example = set(), None
+    stops: set[int] = set()
 
     shutil.rmtree(partial, ignore_errors=True)
     (partial / "tokenizer").mkdir(parents=True)
@@ -232,7 +232,7 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
             needed = last and fraction and not val.records and item.trained is not None
             (val if item.whole and train.records and (chance.random() < owed or needed) else train).add(item)
 
-        previous = None
+        previous = example = None
         for item in _encoded(paths, reader, text):
             if previous:
                 place(previous, last=False)

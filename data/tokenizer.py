@@ -16,7 +16,12 @@ _GENERIC = "PreTrainedTokenizerFast"
 
 
 def _of_table(vocab: dict[str, int], splitter: dict[str, Any] | None) -> hub.Files:
-    table = {"version": "1.0", "added_tokens": [], "pre_tokenizer": splitter, "decoder": splitter or {"type": "Fuse"}}
+    table: dict[str, Any] = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": splitter,
+        "decoder": splitter or {"type": "Fuse"},
+    }
     config = {"tokenizer_class": _GENERIC, "clean_up_tokenization_spaces": False}
     table["model"] = {"type": "BPE", "vocab": vocab, "merges": []}
     return {"tokenizer.json": hub.to_json(table), "tokenizer_config.json": hub.to_json(config)}

@@ -142,7 +142,8 @@ def test_cold_builds_at_once_and_a_key_that_covers_the_cpu(cold_cache, monkeypat
 def test_a_killed_build_leaves_nothing_in_the_way(cold_cache, monkeypatch, tmp_path):
     script = tmp_path / "cxx"
     script.write_text(
-        '#!/bin/sh\nif [ "$1" != --version ] && mkdir once; then for last; do :; done; echo half > "$last"; kill -9 $$; fi\n'
+        '#!/bin/sh\nif [ "$1" != --version ] && mkdir once; then\n'
+        'for last; do :; done; echo half > "$last"; kill -9 $$; fi\n'
         'exec g++ "$@"\n'
     )
     script.chmod(0o755)

@@ -90,7 +90,10 @@ def test_logits_and_ten_steps_equal_transformers(name, tokens):
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         optimizer.step()
         assert (ours, our_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5) and norm > 1
-    assert_near(dict(reopen("out/latest").named_parameters()), dict(theirs.named_parameters()), 5e-5)
+    ours = dict(reopen("out/latest").named_parameters())
+    for key, p in theirs.named_parameters():
+        # Softmax all but ignores a key's bias, so that gradient is mostly rounding, which Adam scales up to a step.
+        assert_near({key: ours[key]}, {key: p}, 1e-3 if key.endswith("k_proj.bias") else 1e-5)
     assert_same_logits("out/latest", reopen("out/latest"))
     assert "rope_parameters" not in hub.read_json(Path("out/latest/config.json"))
 

@@ -227,8 +227,8 @@ def test_the_settings_that_a_refusal_suggests_do_fit(change):
 @pytest.mark.parametrize(
     "words",
     [
-        "configure/gpt120b.py --n_layer=3 --gradient_accumulation_steps=2 --gpu_memory_gb=141",
-        "configure/gpt7b_512k.py --n_layer=4 --block_size=65536 --gpu_memory_gb=20",
+        "configure/gpt120b.py --n_layer=12 --gradient_accumulation_steps=1 --batch_size=8 --gpu_memory_gb=141",
+        "configure/gpt7b_512k.py --n_layer=4 --block_size=131072 --gpu_memory_gb=25",
         "configure/gpt124m.py --n_layer=2 --gradient_accumulation_steps=1 --gpu_memory_gb=12 --qk_norm --dropout=0.1",
         "--device=cpu --n_embd=256 --n_layer=3",
     ],
