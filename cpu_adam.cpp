@@ -13,8 +13,9 @@ namespace {
 
 constexpr int64_t CHUNK = 1 << 18;  // elements that a thread takes at a time
 
+// The clip's scale and both bias corrections are folded in: on few cores, arithmetic limits the loop as memory does.
 struct Rule {
-    float scale, beta1, rest1, beta2, rest2, step_size, unbias2, eps, keep;
+    float beta1, into_m, beta2, into_v, step_size, eps, keep;
 };
 
 template <class To, class From>
@@ -25,12 +26,11 @@ inline To bits_as(From from) {
 }
 
 inline float adamw(const Rule r, float w, float g, float& m, float& v) {
-    g *= r.scale;
-    const float m1 = r.beta1 * m + r.rest1 * g, v1 = r.beta2 * v + r.rest2 * g * g;
+    const float h = r.into_v * g, m1 = r.beta1 * m + r.into_m * g, v1 = r.beta2 * v + h * h;
     // The moments of an unused row would decay into subnormals and stay there, which many CPUs compute slowly.
     m = std::fabs(m1) < 1e-30f ? 0.0f : m1;
     v = v1 < 1e-36f ? 0.0f : v1;
-    return w * r.keep - r.step_size * m1 / (std::sqrt(v1) * r.unbias2 + r.eps);
+    return w * r.keep - r.step_size * m1 / (std::sqrt(v1) + r.eps);
 }
 
 void plain(const Rule r, int64_t n, float* __restrict w, const float* __restrict g, float* __restrict m,
@@ -55,11 +55,11 @@ void split(const Rule r, int64_t n, uint16_t* __restrict hi, int16_t* __restrict
 extern "C" void adamw_step(void* weight, int16_t* lo, const void* grad, float* m, float* v, int64_t n, int64_t n_decay,
                            int64_t step, int64_t threads, double scale, double lr, double beta1, double beta2,
                            double eps, double weight_decay) {
+    const double bias1 = 1 - std::pow(beta1, step), bias2 = std::sqrt(1 - std::pow(beta2, step));
     const auto run = [&](int64_t a, int64_t b, double keep) {
         if (a >= b) return;
-        const Rule r{float(scale), float(beta1), float(1 - beta1), float(beta2), float(1 - beta2),
-                     float(lr / (1 - std::pow(beta1, step))), float(1 / std::sqrt(1 - std::pow(beta2, step))),
-                     float(eps), float(keep)};
+        const Rule r{float(beta1), float(scale * (1 - beta1)), float(beta2), float(scale * std::sqrt(1 - beta2)),
+                     float(lr * bias2 / bias1), float(eps * bias2), float(keep)};
         if (lo)
             split(r, b - a, static_cast<uint16_t*>(weight) + a, lo + a, static_cast<const uint16_t*>(grad) + a, m + a, v + a);
         else

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import os
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -62,6 +63,9 @@ class Device:
             self.cuda, self.where = torch.cuda, torch.device("cuda", index)
             self.cuda.set_device(index)
             torch.backends.cuda.enable_math_sdp(False)  # fused attention or an error, never the quadratic kernel
+            if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+                # Saved inputs outlive the activations around them, and would fragment segments of a fixed size.
+                torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
     def empty(self, shape: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.where)

@@ -29,7 +29,8 @@ class Ranks:
 
     def connect(self, device: torch.device) -> None:
         if self.size > 1:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=30))
+            backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+            dist.init_process_group(backend, timeout=timedelta(minutes=30), device_id=bound)  # fails before the load
             self._control = dist.new_group(backend="gloo", timeout=timedelta(hours=4))  # outlasts a load or a save
 
     def close(self) -> None:

@@ -66,6 +66,7 @@ class Runner:
             from torch._inductor import config
 
             config.fallback_random = True  # or the two graphs would draw different dropout masks
+            config.triton.autotune_pointwise = False  # tuning would copy the fp32 sums, for which there is no room
             torch._dynamo.config.recompile_limit = 64  # every template counts against one limit
             self._apply = torch.compile(_apply, fullgraph=True, dynamic=False)
             self._pull_back = torch.compile(_pull_back, fullgraph=True, dynamic=False)

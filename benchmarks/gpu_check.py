@@ -3,11 +3,12 @@
 import contextlib
 import io
 import json
+import random
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,13 +33,26 @@ _SMALL = ["--n_layer=4", "--n_embd=64", "--n_head=2", "--n_kv_head=1", "--block_
 _SMALL += ["--gradient_accumulation_steps=2", "--compile=False"]
 
 
+class _Jittery(Device):
+    """Holds each job's stream up for a few milliseconds. A tiny model would otherwise win every race."""
+
+    @contextlib.contextmanager
+    def span(self, lane: str, job: str, unit: str) -> Iterator[None]:
+        seconds = random.choice((0, 0.001, 0.005))
+        if self.cuda and lane != "adam":
+            self.cuda._sleep(int(seconds * 1.5e9))  # in clock cycles
+        else:
+            time.sleep(seconds)
+        yield
+
+
 def _options(o: Options, *words: str) -> Options:
     return settings.read([f"--device={o.device}", *words], Options)[0]
 
 
 def _parity_of(s: Options, spill: int = 0) -> None:
     """Five steps beside the resident model. The running clip is exact while it does not act, so its limit is high."""
-    origin, device = find_origin(s, {}), Device(str(s.device), s.torch_dtype)
+    origin, device = find_origin(s, {}), _Jittery(str(s.device), s.torch_dtype)
     plan = replace(plan_run(s, origin, device.ranks, show=False), spill=spill)
     tokens, errors = torch.randint(256, (5, 2, 2, 33), generator=torch.Generator().manual_seed(0)), []
     with open_engine(s, origin, plan, device) as engine:
@@ -100,7 +114,7 @@ def _ranks(o: Options) -> None:
 
 
 def _plan(o: Options) -> None:
-    large = ["configure/gpt7b.py", "--n_layer=2", "--gradient_accumulation_steps=2"]
+    large = ["configure/gpt7b.py", "--n_layer=8", "--gradient_accumulation_steps=4"]
     r = memory.measure(_options(o, *(large if o.on_gpu else _SMALL)))
     pairs = [("host", "host_planned"), *[("device", "device_planned"), ("device_reserved", "device_budget")] * o.on_gpu]
     for peak, planned in pairs:
@@ -158,11 +172,11 @@ def _against_resident(o: Options) -> None:
 _PARTS = {  # and the seconds that each may take; what matters most comes first
     "parity": (_parity, 60),
     "link and Adam rates": (_rates, 45),
+    "tiles, spilling and state_dir": (_scaling, 40),
+    "compiled parity": (_compiled, 90),
     "the plan against measured peaks": (_plan, 120),
     "throughput": (_throughput, 210),
-    "compiled parity": (_compiled, 90),
     "against resident with checkpointing": (_against_resident, 120),
-    "tiles, spilling and state_dir": (_scaling, 40),
     "two ranks": (_ranks, 60),
 }
 
@@ -187,10 +201,10 @@ def run(o: Options) -> dict[str, Any]:
         try:
             results[name], text = isolated(_captured, part, o, seconds=max(0, min(seconds, deadline - started)))
         except Failed as failure:
-            results[name], text = "FAILED", f"{failure}\n"
+            results[name], text = "FAILED" if time.monotonic() < deadline else "OUT OF TIME", f"{failure}\n"
         pages.append(f"## {name}: {results[name]} ({time.monotonic() - started:.0f} s)\n\n```\n{text}```\n")
         print(pages[-1])
         Path(o.report).write_text("\n".join(pages))
     if failed := [name for name, result in results.items() if result != "ok"]:
-        raise Refusal(f"these parts failed: {', '.join(failed)}; see {o.report}")
+        raise Refusal(f"these parts did not pass: {', '.join(failed)}; see {o.report}")
     return results

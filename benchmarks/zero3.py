@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class Zero3:
     def __init__(self, s: Settings, units: list[Unit], device: Device, checkpointing: bool) -> None:
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "DS_ACCELERATOR": device.where.type}
         os.environ["OMP_NUM_THREADS"] = str(s.threads or machine.cores())
+        warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed draws one from torch at every step
         import deepspeed
 
         self.device, self._store = device, tempfile.TemporaryDirectory()

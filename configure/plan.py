@@ -54,6 +54,8 @@ class Planner:
         self._host_free = machine.free_memory() if s.host_memory_gb is None else int(s.host_memory_gb * 1e9)
         self._device_free = None if s.gpu_memory_gb is None else int(s.gpu_memory_gb * 1e9)
         if s.on_gpu and self._device_free is None:
+            if s.device != "cuda" and ranks.local_size > 1:
+                raise Refusal(f"device={s.device} would put {ranks.local_size} ranks on one GPU; use --device=cuda")
             index = int(str(s.device).partition(":")[2] or ranks.local_rank)
             if index >= torch.cuda.device_count():
                 raise Refusal(
@@ -78,7 +80,8 @@ class Planner:
 
         def on_device(spill: int) -> dict[str, int]:  # with any spilled: one arriving, one in use, and its gradient
             parts = fixed | {"saved inputs": inputs * max(c.n_layer + 1 - spill, 3 if spill else 0)}
-            return parts | {RESERVE: 10**9 + sum(parts.values()) // 20 if s.on_gpu else 0}
+            context = 10**9 * (1 + (ranks.size > 1))  # NCCL has buffers of its own
+            return parts | {RESERVE: context + sum(parts.values()) // 20 if s.on_gpu else 0}
 
         spill = 0
         while train and spill < c.n_layer - 2 and sum(on_device(spill).values()) > (self._device_free or math.inf):

@@ -73,6 +73,6 @@ def test_the_gpu_check_in_its_small_form():
 
 def test_the_gpu_check_goes_on_after_a_failed_part(monkeypatch):
     monkeypatch.setattr(gpu_check, "_PARTS", {"broken": (len, 60), "sound": (str, 60)})
-    with pytest.raises(Refusal, match="parts failed: broken;"):
+    with pytest.raises(Refusal, match="did not pass: broken;"):
         bench.main(["gpu-check", "--device=cpu"])
     assert "## sound: ok" in Path("gpu-check.md").read_text()
