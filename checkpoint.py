@@ -13,7 +13,6 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from safetensors import SafetensorError, safe_open
 
 import families
 import hub
-from disk import move_bytes
+from disk import move_bytes, read_into
 from ranks import Ranks
 from refusal import Refusal
 from state import HostState, Planes, States, each_block, raw
@@ -33,6 +32,7 @@ STATE = "optimizer/state.json"
 INDEX = "model.safetensors.index.json"
 SIDE_FILES = (*hub.TOKENIZER_FILES, "generation_config.json")
 _BYTES = {"F32": 4, "BF16": 2, "F16": 2, "I16": 2}
+_CACHED = 1 << 18  # elements whose temporaries stay in the cache
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -42,19 +42,16 @@ class _Stored(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
-    def move(self, call: Callable[..., int], offset: int, bits: np.ndarray) -> np.ndarray:
-        fd = os.open(self.path, os.O_RDONLY if call is os.preadv else os.O_WRONLY)
-        try:
-            start = self.start + offset * bits.itemsize
-            move_bytes(call, fd, bits.data, start)
-            if call is os.pwritev:  # start writing back now, rather than all at once at the end
-                os.posix_fadvise(fd, start, bits.nbytes, os.POSIX_FADV_DONTNEED)
-        finally:
-            os.close(fd)
-        return bits
+    def read(self, offset: int, n: int, to: torch.Tensor | None = None) -> np.ndarray:
+        """The bit patterns of n elements, in `to` if that is given."""
+        bits = np.empty(n, f"u{_BYTES[self.dtype]}") if to is None else raw(to)
+        return read_into(bits, self.path, self.start + offset * bits.itemsize)
 
-    def read(self, offset: int, n: int) -> np.ndarray:
-        return self.move(os.preadv, offset, np.empty(n, f"u{_BYTES[self.dtype]}"))
+    def write(self, offset: int, values: torch.Tensor) -> None:
+        start = self.start + offset * values.itemsize
+        with open(self.path, "r+b", buffering=0) as file:
+            move_bytes(os.pwritev, file.fileno(), raw(values).data, start)
+            os.posix_fadvise(file.fileno(), start, values.nbytes, os.POSIX_FADV_DONTNEED)  # starts writing back now
 
 
 class Folder:
@@ -84,9 +81,9 @@ class Folder:
             name, n = state.unit.prefix + tensor, len(to.weight)
             weight, lo = stored[name], stored.get(f"{name}.lo")
             if weight.dtype == _dtype(to.weight):
-                _finite(weight, name, weight.move(os.preadv, offset, raw(to.weight)))
+                _finite(weight, name, weight.read(offset, n, to.weight))
                 if lo and to.lo is not None:
-                    lo.move(os.preadv, offset, raw(to.lo))
+                    lo.read(offset, n, to.lo)
             else:
                 bits = _finite(weight, name, weight.read(offset, n))
                 if weight.dtype == "BF16":
@@ -96,9 +93,9 @@ class Folder:
                     to.write(torch.from_numpy(bits.view(f"f{bits.itemsize}").astype(np.float32, copy=False)))
             for plane in ("m", "v") if optimizer else ():
                 moment = stored[f"{name}.{plane}"]
-                _finite(moment, f"{name}.{plane}", moment.move(os.preadv, offset, raw(getattr(to, plane))))
+                _finite(moment, f"{name}.{plane}", moment.read(offset, n, getattr(to, plane)))
 
-        each_block(states, fill, "loading", write=True)
+        each_block(states, fill, "loading", write=True, size=1 << 23)  # direct reads are fast when large
 
     def _weights(self, states: States) -> dict[str, _Stored]:
         files = ["model.safetensors"]
@@ -160,7 +157,7 @@ def write(folder: Path, states: States, files: hub.Files, ranks: Ranks) -> None:
     def put(state: HostState, tensor: str, offset: int, planes: Planes) -> None:
         for suffix, plane in zip(("", ".lo", ".m", ".v"), planes):
             if plane is not None:
-                stored[state.unit.prefix + tensor + suffix].move(os.pwritev, offset, raw(plane))
+                stored[state.unit.prefix + tensor + suffix].write(offset, plane)
 
     def fill() -> None:
         each_block(states, put, "saving", write=False)
@@ -216,7 +213,7 @@ def _index(path: Path) -> dict[str, _Stored]:
 
 def _finite(tensor: _Stored, name: str, bits: np.ndarray) -> np.ndarray:
     exponent = {"F32": 0x7F800000, "BF16": 0x7F80, "F16": 0x7C00}[tensor.dtype]  # all ones in infinities and NaNs
-    if (bits & exponent).max() == exponent:
+    if any((bits[i : i + _CACHED] & exponent).max() == exponent for i in range(0, len(bits), _CACHED)):
         raise Refusal(f"{tensor.path}: {name} holds a non-finite value")
     return bits
 

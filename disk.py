@@ -1,4 +1,4 @@
-"""The scratch file behind `state_dir`: optimizer state that is read ahead and written behind, a window at a time."""
+"""Direct I/O, and the scratch file behind `state_dir`, which is read ahead and written behind a window at a time."""
 
 import contextlib
 import fcntl
@@ -6,10 +6,12 @@ import math
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +22,9 @@ from refusal import Refusal
 WINDOW = 1 << 23  # parameters in a window
 BUFFER_BYTES = 2 * 10 * WINDOW  # one window is updated while the other is written and refilled
 _SECTOR = 4096  # direct I/O moves whole sectors
+_DETOUR = 1 << 24  # bytes that a thread keeps for misaligned reads
 _Place = list[tuple[int, int]]  # each window's offset in the file, and its bytes
+_thread = threading.local()
 
 
 def move_bytes(call: Callable[..., int], fd: int, data: memoryview, offset: int) -> None:
@@ -31,6 +35,32 @@ def move_bytes(call: Callable[..., int], fd: int, data: memoryview, offset: int)
         if not moved:
             raise OSError(f"a file ends {len(data):,} bytes early")
         data, offset = data[moved:], offset + moved
+
+
+def bypass_cache(fd: int) -> None:
+    """Where the file system allows it. The page cache halves a fast disk's rate, and the state leaves it no room."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+
+
+def read_into(out: np.ndarray, path: Path, start: int) -> np.ndarray:
+    """Fill `out` from any place in a file. What the disk cannot read in place goes by way of whole sectors."""
+    data = out.view(np.uint8)
+    with open(path, "rb", buffering=0) as file:
+        bypass_cache(fd := file.fileno())
+        with contextlib.suppress(OSError):  # misaligned, most likely; any other fault will show again
+            move_bytes(os.preadv, fd, data.data, start)
+            return out
+        if not hasattr(_thread, "sectors"):
+            _thread.sectors = host_empty(_DETOUR, torch.uint8).numpy()
+        while len(data):
+            skip = start % _SECTOR
+            size = math.ceil((skip + len(data)) / _SECTOR) * _SECTOR
+            n = min(len(data), os.preadv(fd, [_thread.sectors[:size]], start - skip) - skip)
+            if n <= 0:
+                raise OSError(f"{path} ends {len(data):,} bytes early")
+            data[:n], data, start = _thread.sectors[skip : skip + n], data[n:], start + n
+    return out
 
 
 class Scratch:
@@ -53,8 +83,7 @@ class Scratch:
         except OSError as error:
             raise Refusal(f"state_dir {folder} cannot be written to: {error.strerror}") from None
         fcntl.flock(self._fd, fcntl.LOCK_EX)
-        with contextlib.suppress(OSError):  # past the page cache, where the file system allows it
-            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_DIRECT)
+        bypass_cache(self._fd)
         self._buffers = host_empty(BUFFER_BYTES, torch.uint8).chunk(2)
         self._disk = ThreadPoolExecutor(1, "disk")  # one queue: a buffer is written out before it is refilled
 

@@ -22,7 +22,8 @@ from model import Shapes, Unit, Weights
 from replay import seed_of
 
 ALIGN = 128  # elements: every tensor starts on a 256-byte boundary, as compiled code wants
-_BLOCK = 1 << 20  # elements that are initialised, loaded or saved at a time
+_BLOCK = 1 << 20  # elements that are initialised from one seed
+_AT_ONCE = 1 << 27  # the most elements that all threads have in hand, which bounds their temporaries
 
 
 class Layout:
@@ -126,17 +127,20 @@ def allocate(units: list[Unit], device: Device, train: bool = True, scratch: Scr
     return {name: HostState(unit, device, train, scratch) for name, unit in {u.name: u for u in units}.items()}
 
 
-def each_block(states: States, job: Callable[[HostState, str, int, Planes], None], label: str, write: bool) -> None:
-    """Call `job(state, tensor's name, offset in the tensor, planes)` on every block, in parallel."""
+def each_block(
+    states: States, job: Callable[[HostState, str, int, Planes], None], label: str, write: bool, size: int = _BLOCK
+) -> None:
+    """Call `job(state, tensor's name, offset in the tensor, planes)` on every block of `size`, in parallel."""
     total = sum(state.layout.share for state in states.values())
     bar = tqdm(desc=label, total=total, unit=" parameters", unit_scale=True, delay=1, leave=False, disable=None)
-    with ThreadPoolExecutor(max(4, machine.cores())) as pool, bar:
+    threads = max(4, min(machine.cores(), _AT_ONCE // size))
+    with ThreadPoolExecutor(threads) as pool, bar:
         for state in states.values():
             for start, window in state.windows(write):
                 blocks = []
                 for name, offset, cut in state.layout.tensors_in(start, len(window.weight)):
                     part, end = window.cut(cut), offset + cut.stop - cut.start
-                    edges = [offset, *range(offset - offset % _BLOCK + _BLOCK, end, _BLOCK), end]
+                    edges = [offset, *range(offset - offset % size + size, end, size), end]
                     blocks += [(name, a, part.cut(slice(a - offset, b - offset))) for a, b in zip(edges, edges[1:])]
                 for _, block in zip(pool.map(partial(job, state), *zip(*blocks)), blocks):
                     bar.update(len(block[2].weight))

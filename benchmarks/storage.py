@@ -1,7 +1,6 @@
 """Save, load, resume and the `state_dir` update, beside the sequential rate of the disk that holds `out_dir`."""
 
 import contextlib
-import fcntl
 import os
 import statistics
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 import checkpoint
 import cpu_adam
@@ -24,19 +24,19 @@ from benchmarks.options import Options
 from configure import machine
 from configure.plan import count, gb
 from device import Device, host_empty
-from disk import Scratch, move_bytes
+from disk import Scratch, bypass_cache, move_bytes
 from startup import find_origin
 
 
-def _sequential(path: Path, call: Callable[..., int], nbytes: int, buffer: memoryview) -> None:
+def _sequential(path: Path, call: Callable[..., int], nbytes: int, buffer: memoryview, sync: bool = True) -> None:
     """What dd does with direct I/O and large blocks."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, fd := os.open(path, os.O_RDWR | os.O_CREAT))
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+        bypass_cache(fd)
         for offset in range(0, nbytes, len(buffer)):
             move_bytes(call, fd, buffer[: -(-(nbytes - offset) // 4096) * 4096], offset)
-        os.fsync(fd)
+        if sync:
+            os.fsync(fd)
 
 
 def _forget(folder: Path) -> None:
@@ -44,6 +44,16 @@ def _forget(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _published(folder: Path, states: state.States, config: bytes) -> checkpoint.Folder:
+    """The weights as the safetensors library writes them, which is not aligned to the disk's sectors."""
+    folder.mkdir()
+    (folder / "config.json").write_bytes(config)
+    named = {s.unit.prefix + name: t.clone() for s in states.values() for name, t in s.layout.bind(s.weight).items()}
+    save_file(named, folder / "model.safetensors")
+    checkpoint.sync(folder / "model.safetensors")
+    return checkpoint.Folder(str(folder))
 
 
 def run(o: Options) -> dict[str, Any]:
@@ -77,8 +87,9 @@ def run(o: Options) -> dict[str, Any]:
             timed("disk read", 12 * n, _sequential, folder / "bare", os.preadv, 12 * n, buffer)
             saved = checkpoint.Folder(str(folder / "saved"))
             timed("resume", 12 * n, saved.load, states, True)
-            saved.state = None  # now it is a published model: the weights alone
-            timed("load", e * n, saved.load, states)
+            timed("load", e * n, _published(folder / "published", states, config).load, states)
+            # Scratch is written in place and never synced, which a disk may do much faster.
+            timed("overwrite", 12 * n, _sequential, folder / "bare", os.pwritev, 12 * n, buffer, False)
             with contextlib.closing(Scratch(folder, cold)) as scratch:
                 state.initialise(on_disk := state.allocate(units, device, scratch=scratch), 0)
                 timed("state_dir", 2 * cold, update, on_disk)
@@ -87,7 +98,7 @@ def run(o: Options) -> dict[str, Any]:
         "save": writes,
         "load": reads,
         "resume": reads,
-        "state_dir": [2 / (1 / r + 1 / w) for r, w in zip(reads, writes)],
+        "state_dir": [2 / (1 / r + 1 / w) for r, w in zip(reads, rates["overwrite"])],
     }
     print(f"measured: {count(n)} parameters in {o.dtype}; the largest unit's state is {gb(12 * largest)}")
     figures = {}

@@ -5,15 +5,19 @@ import json
 import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, SMALL, assert_same, finish, flags, log, run, saved, start, wait_for_steps
 
 import checkpoint
+import disk
 import train
+from device import host_empty
 from refusal import Refusal
 
 RICH = dict(dropout=0.1, grad_clip=0.2, tie_embeddings=True, gradient_accumulation_steps=2)
@@ -205,3 +209,15 @@ def test_the_stored_checkpoint_and_data_set_of_format_1_keep_opening():
     assert sums == pytest.approx(expected["sums"], rel=1e-12)
     train.main([*expected["settings"], f"--dataset={stored / 'data'}"])
     assert log(key="loss") == pytest.approx(expected["losses"], rel=1e-5)
+
+
+def test_reads_from_any_place_in_a_file(monkeypatch):
+    monkeypatch.setattr(disk, "_DETOUR", 8192)
+    monkeypatch.setattr(disk, "_thread", threading.local())
+    random = np.random.default_rng(0)
+    Path("file").write_bytes(content := random.bytes(50_001))
+    for at, n in [(0, 4096), (4096, 45_905), (50_000, 1), *random.integers(1, 25_000, (30, 2)).tolist()]:
+        out = host_empty(n, torch.uint8).numpy()
+        assert disk.read_into(out, Path("file"), at).tobytes() == content[at : at + n]
+    with pytest.raises(OSError, match="ends 9 bytes early"):
+        disk.read_into(np.empty(10, np.uint8), Path("file"), 50_000)
