@@ -19,7 +19,9 @@ from stream import Batch, Engine
 ROOT = Path(__file__).parent.parent
 TEXT = "".join(f"The keeper of lighthouse {i} counted {i * i} ships before the fog came in.\n" for i in range(28))
 TINY = model.GPT(n_layer=3, n_embd=16, n_head=4, n_kv_head=2, head_dim=4, n_hidden=24, vocab_size=37)
-ADAMW = AdamW(2e-3, weight_decay=0.1)  # at 1e-2 this model is chaotic: it amplifies any rounding a hundredfold
+# At a rate of 1e-2 this model is chaotic. With an epsilon of 1e-8, a gradient near zero amplifies its own rounding:
+# moving the oracle's weights by one ulp then moves its result by up to 1e-4, and differently on each CPU.
+ADAMW = AdamW(2e-3, eps=1e-5, weight_decay=0.1)
 SMALL = dict(n_layer=2, n_embd=16, n_head=2, vocab_size=256, block_size=16, batch_size=2, max_iters=6, device="cpu")
 SMALL |= dict(eval_interval=3, eval_iters=2, warmup_iters=2, lr_decay_iters=6, threads=1)
 

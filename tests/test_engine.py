@@ -119,7 +119,7 @@ def test_the_running_clip_follows_its_definition():
                 for p in group:
                     p.grad *= min(1, 0.1 / (estimate + 1e-6))
             for group, decay in zip(resident.optimizer.param_groups, (0.1, 0.0)):
-                group.update(lr=ADAMW.lr, betas=(ADAMW.beta1, ADAMW.beta2), weight_decay=decay)
+                group.update(lr=ADAMW.lr, betas=(ADAMW.beta1, ADAMW.beta2), eps=ADAMW.eps, weight_decay=decay)
             resident.optimizer.step()
             last = squares
             assert engine.step(*batches_of(i), ADAMW).grad_norm == pytest.approx(math.sqrt(sum(squares)), rel=1e-5)
