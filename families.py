@@ -81,19 +81,16 @@ def sliding_window(config: dict[str, Any]) -> int | None:
     """The longest context for which the model's attention is plain causal attention, if there is a limit."""
     sliding = config["model_type"] == "mistral"
     if config["model_type"].startswith("qwen") and config.get("use_sliding_window"):
-        kinds = config.get("layer_types")
-        sliding = (
-            "sliding_attention" in kinds if kinds else config.get("max_window_layers", 28) < config["num_hidden_layers"]
-        )
+        kinds, full_layers = config.get("layer_types"), config.get("max_window_layers", 28)
+        sliding = "sliding_attention" in kinds if kinds else full_layers < config["num_hidden_layers"]
     return config.get("sliding_window", 4096) if sliding else None
 
 
 def write_config(c: GPT, original: dict[str, Any], dtype: str, context: int) -> dict[str, Any]:
     """In the form of transformers 4.x, which 5.x reads too; 4.x would silently misread the rotary part of 5.x's."""
     family = original.get("model_type") or ("qwen3" if c.qk_norm else "qwen2" if c.biases else "llama")
-    kept = {
-        k: v for k, v in original.items() if k not in ("rope_parameters", "dtype", "transformers_version", "auto_map")
-    }
+    dropped = ("rope_parameters", "dtype", "transformers_version", "auto_map")
+    kept = {key: value for key, value in original.items() if key not in dropped}
     scaling: dict[str, Any] = dict(zip(_LLAMA3, c.rope_scaling))
     if scaling:
         scaling |= {"rope_type": "llama3", _LLAMA3[-1]: int(c.rope_scaling[-1])}

@@ -72,11 +72,8 @@ class Resident:
         x = batch.x.to(self.device.where)
         for i, unit in enumerate(self.units[:-1]):
             reseed(x.device, key, i, batch.number)
-            x = (
-                checkpoint(partial(self._run, unit), x, use_reentrant=False)
-                if self._checkpointing and i
-                else self._run(unit, x)
-            )
+            run = partial(self._run, unit)
+            x = checkpoint(run, x, use_reentrant=False) if self._checkpointing and i else run(x)
         reseed(x.device, key, len(self.units) - 1, batch.number, 0)
         return self._run(self.units[-1], x.flatten(0, 1), batch.y.to(x.device).flatten())
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -92,14 +93,11 @@ def main(argv: list[str]) -> None:
     s = follow_device(replace(s, device=o.device, dtype=o.dtype))
     origin, device = Origin(for_run(folder.shape, s), folder, ragged=True), Device(str(s.device), s.torch_dtype)
 
-    def text_of(
-        new: list[int],
-    ) -> str:  # decoded after the prompt, as a token's spelling can depend on what precedes it
-        whole, before = (
-            codec.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (prompt + new, prompt)
-        )
-        added = whole[len(before) :]
+    decode = partial(codec.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    before = decode(prompt)
+
+    def text_of(new: list[int]) -> str:
+        added = decode(prompt + new)[len(before) :]  # a token's spelling can depend on what precedes it
         return ("" if o.chat else before) + (added.partition(o.stop)[0] if o.stop else added)
 
     samples: list[list[int]] = [[] for _ in range(o.num_samples)]

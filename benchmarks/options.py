@@ -28,7 +28,7 @@ class Options(Settings):
         "all", "all, none, or some of: resident,checkpointed,serial,deepspeed,deepspeed-checkpointed"
     )
     rounds: int = option(3, "turns that each contestant gets", 1)
-    steps: int = option(2, "timed steps in a turn, after an untimed one", 1)
+    steps: int = option(2, "timed steps in a turn, after untimed ones", 1)
     machine: str = option("H200", "for predict: H200, H100, GH200 or RTX4090")
     size: float = option(1e8, "for adam, parameters; for data, bytes of the smaller input", 1024)
     report: str = option("gpu-check.md", "for gpu-check, the report's file")

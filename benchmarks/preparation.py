@@ -2,6 +2,7 @@
 
 import json
 import resource
+import statistics
 import sysconfig
 import tempfile
 import time
@@ -80,12 +81,13 @@ def run(o: Options) -> dict[str, Any]:
         path = Path(folder) / "input.jsonl"
         for name, kind in (("gpt2", "documents"), (_CHAT_MODEL, "documents"), (_CHAT_MODEL, "conversations")):
             _write(path, o.size / (1 if name == "gpt2" else 4), kind == "conversations")
-            ours, alone = isolated(_prepare, path, name)["seconds"], isolated(_tokenizer_alone, path, name)
-            figures[f"{name} {kind}"] = alone / ours
-            print(
-                f"{name}, {kind}: {path.stat().st_size / ours / 1e6:.1f} MB/s, "
-                f"{alone / ours:.0%} of the tokenizer's batch rate"
-            )
+            turns = [
+                (isolated(_prepare, path, name)["seconds"], isolated(_tokenizer_alone, path, name))
+                for _ in range(o.rounds)
+            ]
+            figures[f"{name} {kind}"] = share = statistics.median(alone / ours for ours, alone in turns)
+            rate = path.stat().st_size / statistics.median(ours for ours, _ in turns)
+            print(f"{name}, {kind}: {rate / 1e6:.1f} MB/s, {share:.0%} of the tokenizer's batch rate")
         figures["real_tokens"] = isolated(_load, path.with_suffix(""))["real"]
         print(f"{figures['real_tokens']:.1%} of the tokens computed are real, at 64 conversations a step")
         for size in (o.size, 10 * o.size):

@@ -57,9 +57,8 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
             data = loader.Dataset(o.dataset).split("train", o.block_size, c.vocab_size)
         else:  # speed does not depend on which tokens they are
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "train.bin"
-            np.random.default_rng(0).integers(c.vocab_size, size=4 * o.rows * o.block_size + 1, dtype=np.uint32).tofile(
-                path
-            )
+            ids = np.random.default_rng(0).integers(c.vocab_size, size=4 * o.rows * o.block_size + 1, dtype=np.uint32)
+            ids.tofile(path)
             data = loader.Split(path, store.Meta(dtype="uint32"), o.block_size, c.vocab_size)
         trainer: Any
         if streams:
@@ -83,8 +82,10 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
         done = 0
         while True:
             rows, started = [], 0.0
-            for i in range(o.steps + 1):  # the untimed step fills the pipeline, and its updates run in the timed ones
-                if i == 1:
+            # An untimed step fills the pipeline, and its updates run in the timed ones. A new process takes one more,
+            # as its first updates fault the moments' pages in.
+            for i in range(-1 if done else -2, o.steps):
+                if i == 0:
                     device.spans, started = [], time.perf_counter()
                 rows.append(train_step(o, c, trainer, data, done, done * o.rows))
                 done += 1
@@ -95,7 +96,7 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
                 raise Refusal("a step was not finite, so it skipped work and its time means nothing")
             yield {
                 "seconds": seconds / o.steps,
-                **{key: sum(row[key] for row in rows[1:]) / o.steps for key in ("tokens", "flops")},
+                **{key: sum(row[key] for row in rows[-o.steps :]) / o.steps for key in ("tokens", "flops")},
                 "peak_host_bytes": machine.peak_memory(),
                 "peak_device_bytes": torch.cuda.max_memory_allocated() if o.on_gpu else None,
                 "busy": busy_shares(spans, seconds),

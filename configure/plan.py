@@ -57,10 +57,8 @@ class Planner:
             if s.device != "cuda" and ranks.local_size > 1:
                 raise Refusal(f"device={s.device} would put {ranks.local_size} ranks on one GPU; use --device=cuda")
             index = int(str(s.device).partition(":")[2] or ranks.local_rank)
-            if index >= torch.cuda.device_count():
-                raise Refusal(
-                    f"{ranks.local_size} ranks on this host, but only {torch.cuda.device_count()} CUDA devices"
-                )
+            if index >= (present := torch.cuda.device_count()):
+                raise Refusal(f"{ranks.local_size} ranks on this host, but only {present} CUDA devices")
             self._device_free = torch.cuda.mem_get_info(index)[0]
 
     def plan(self, s: Settings, c: model.GPT) -> Plan:
@@ -123,9 +121,8 @@ class Planner:
         if p.spill:
             rows["spill"] = f"the inputs of the first {p.spill} of {c.n_layer} blocks wait for backward on the host"
         if s.save and not s.eval_only:
-            rows["disk"] = (
-                f"{gb(checkpoint_room(s, c))} in {s.out_dir}: a checkpoint is {gb(12 * n)}, and saving needs two"
-            )
+            room = gb(checkpoint_room(s, c))
+            rows["disk"] = f"{room} in {s.out_dir}: a checkpoint is {gb(12 * n)}, and saving needs two"
         if p.scratch:
             rows["scratch"] = (
                 f"{gb(p.scratch)} in {s.state_dir}, read and written every step: about {2 * p.scratch / 5e9:,.0f} s a "
@@ -144,9 +141,8 @@ class Planner:
             for change in self._remedies(s, c)
             if not self.plan(replace(s, **change), c).lacks()
         ]
-        layers = bisect.bisect(
-            range(1, c.n_layer), False, key=lambda n: bool(self.plan(s, replace(c, n_layer=n)).lacks())
-        )
+        depths = range(1, c.n_layer)
+        layers = bisect.bisect(depths, False, key=lambda n: bool(self.plan(s, replace(c, n_layer=n)).lacks()))
         ways = [*fits[:2], f"a smaller model{f' (--n_layer={layers})' if layers else ''}"]
         raise Refusal(f"this run does not fit: it lacks {lacks}. It would fit with {', or with '.join(ways)}")
 

@@ -10,17 +10,8 @@ from configure.options import option, parse, read_config
 from model import GPT
 from refusal import Refusal
 
-SHAPE = (
-    "n_layer",
-    "n_head",
-    "n_kv_head",
-    "n_embd",
-    "n_hidden",
-    "vocab_size",
-    "tie_embeddings",
-    "qk_norm",
-    "rope_theta",
-)
+_SIZES = ("n_layer", "n_head", "n_kv_head", "n_embd", "n_hidden", "vocab_size")
+SHAPE = (*_SIZES, "tie_embeddings", "qk_norm", "rope_theta")  # the settings that a model folder decides
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ conversation is rendered once more with marks around each reply, which must chan
 """
 
 import re
+from bisect import bisect_left
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ PLAIN = (  # for --chat_template=plain: needs no token that a base model lacks
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 _OPEN, _CLOSE, _SPELT = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode keeps these for a program's own use
+_end = itemgetter(1)
 _MARK = re.compile(f"[{_OPEN}{_CLOSE}{_SPELT}]")
 
 
@@ -63,7 +66,7 @@ class Chat:
                 return text, [(found[0], found.start() - i) for i, found in enumerate(_MARK.finditer(rendered))]
         raise Refusal("the chat template rewrites a reply so that it cannot be found; try --chat_template=plain")
 
-    def _tokens(self, text: str, marks: list[tuple[str, int]]) -> tuple[np.ndarray, np.ndarray]:
+    def _tokens(self, text: str, marks: list[tuple[str, int]]) -> tuple[list[int], list[tuple[int, int]]]:
         """Ids, and each one's span of characters. A special token that a message merely spells is encoded as text."""
         encoding = self._backend.encode(text, add_special_tokens=False)
         ids, spans = encoding.ids, encoding.offsets
@@ -75,10 +78,10 @@ class Chat:
                     start, end = spans[a][1] if a >= 0 else 0, spans[b][0] if b < real[-1] else len(text)
                     again = self._plain.encode(text[start:end], add_special_tokens=False)
                     ids[a + 1 : b], spans[a + 1 : b] = again.ids, [(start + i, start + j) for i, j in again.offsets]
-        return np.array(ids), np.fromiter((edge for span in spans for edge in span), np.int64).reshape(-1, 2)
+        return ids, spans
 
     def prompt(self, messages: Messages) -> list[int]:
-        return self._tokens(*self._locate(messages, prompt=True))[0].tolist()
+        return self._tokens(*self._locate(messages, prompt=True))[0]
 
     def encode(self, messages: Messages) -> tuple[np.ndarray, np.ndarray, set[int]]:
         """The ids; a mask of each reply and the token that ends it; and those ending tokens."""
@@ -93,14 +96,15 @@ class Chat:
                 if not ending:
                     raise Refusal("the chat template ends a reply with no special token; try --chat_template=plain")
                 start = self._reply_start(text, at) if start is None else start
-                trained[(spans[:, 0] < at) & ((spans[:, 1] > start) | (spans[:, 0] >= start))] = start < at
-                end = int(np.searchsorted(spans[:, 1], ending.end(1)))
+                first = min(bisect_left(spans, start + 1, key=_end), bisect_left(spans, (start,)))
+                trained[first : bisect_left(spans, (at,))] = start < at  # every token that holds some of the reply
+                end = bisect_left(spans, ending.end(1), key=_end)
                 trained[end], start, replies = 1, None, replies + 1
-                stops.add(int(ids[end]))
+                stops.add(ids[end])
         if replies != sum(message["role"] == "assistant" for message in messages):
             raise Refusal("the chat template leaves out or repeats a reply; try --chat_template=plain")
         trained[0] = 0  # nothing precedes it to predict it from
-        return ids, trained, stops
+        return np.array(ids, np.uint32), trained, stops
 
     def _reply_start(self, text: str, end: int) -> int:
         """Where the template has rebuilt a reply's beginning, as Qwen3 does with reasoning: after the turn's header."""

@@ -70,9 +70,7 @@ def read(path: Path, advance: Callable[[int], object]) -> Iterator[tuple[int, An
         file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         try:
             if suffix in _TABLES:
-                raise Refusal(
-                    f"{path}:1: tables are not read; save it as JSON Lines or Parquet, or as .txt to train on it as is"
-                )
+                raise Refusal(f"{path}:1: tables are not read; use JSON Lines or Parquet, or .txt to take it as text")
             if suffix == ".parquet" or file.peek(5)[:5] == b"PAR1\x15":
                 values = _parquet(path, file)
             else:
@@ -104,10 +102,9 @@ def _decode(path: Path, file: Any) -> Iterator[str]:
             text = held + decoder.decode(data, final=not data)
         except UnicodeDecodeError:
             decoder.setstate(state)
-            decoder.errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
-            good = re.split("[\udc80-\udcff]" if encoding == "utf-8-sig" else "\ufffd", decoder.decode(data, not data))[
-                0
-            ]
+            utf8 = encoding == "utf-8-sig"
+            decoder.errors, bad = ("surrogateescape", "[\udc80-\udcff]") if utf8 else ("replace", "\ufffd")
+            good = re.split(bad, decoder.decode(data, not data))[0]
             line += len(re.findall(r"\r\n?|\n", held + good))
             name = encoding.removesuffix("-sig").upper()
             raise Refusal(f"{path}:{line}: bytes that are not {name}; save the file as UTF-8") from None
@@ -116,9 +113,7 @@ def _decode(path: Path, file: Any) -> Iterator[str]:
         text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
-            raise Refusal(
-                f"{path}:{line}: a NUL byte; this is no text, JSON or Parquet file, or it is UTF-16 with no mark"
-            )
+            raise Refusal(f"{path}:{line}: a NUL byte; this is no text, JSON or Parquet, or is UTF-16 with no mark")
         line += text.count("\n")
         if text:
             yield text

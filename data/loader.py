@@ -132,9 +132,9 @@ class Split:
         if meta.conversations:
             self._index_conversations(n)
         if not self._rows:
-            need = (
-                "a conversation with a trained token within" if meta.conversations else f"more than its {n} tokens for"
-            )
+            need = f"more than its {n} tokens for"
+            if meta.conversations:
+                need = "a conversation with a trained token within"
             raise Refusal(f"{path} is too short: it needs {need} block_size={block_size}{hint}")
         for start in range(0, min(n, _SCANNED), 1 << 20):
             self._ids(start, min(1 << 20, n - start))
@@ -177,9 +177,9 @@ class Split:
         rows = []
         for epoch in np.unique(epochs).tolist():
             for row in _shuffled(places[epochs == epoch], self._rows, seed_of(seed, epoch)).tolist():
-                start, length = (
-                    (row * self._block, self._block + 1) if self._spans is None else self._spans[row].tolist()
-                )
+                start, length = row * self._block, self._block + 1
+                if self._spans is not None:
+                    start, length = self._spans[row].tolist()
                 ids = self._ids(start, length).astype(np.int64)
                 targets = ids[1:]
                 if self._spans is not None:
@@ -193,11 +193,9 @@ class Dataset:
     def __init__(self, name: str, model: checkpoint.Folder | None = None) -> None:
         folder = find(name) or (_standard_library(model) if name == "stdlib" else None)
         if folder is None:
-            how = (
-                _FINEWEB.format(model.name if model else "gpt2")
-                if name == "fineweb-edu"
-                else "; data/prepare.py makes one"
-            )
+            how = "; data/prepare.py makes one"
+            if name == "fineweb-edu":
+                how = _FINEWEB.format(model.name if model else "gpt2")
             raise Refusal(f"no data set {name}: there is no train.bin in {name} or in data/{Path(name).name}{how}")
         self._folder, (self.meta, self.tokenizer) = folder, store.read_meta(folder)
 

@@ -251,11 +251,9 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
 
         stops |= set() if text.end is None or reader.conversations else {text.end}
         meta = store.Meta(text.size, text.dtype.name, o.tokenizer, bool(reader.conversations), sorted(stops))
-        for name, data in {
-            "meta.json": hub.to_json(asdict(meta)),
-            **{f"tokenizer/{n}": d for n, d in text.files.items()},
-        }.items():
-            (partial / name).write_bytes(data)
+        (partial / "meta.json").write_bytes(hub.to_json(asdict(meta)))
+        for name, data in text.files.items():
+            (partial / "tokenizer" / name).write_bytes(data)
         train.sync()
         val.sync()
         if not meta.conversations:

@@ -91,9 +91,8 @@ def vocabulary(files: hub.Files) -> dict[str, int]:
 def check_same(data: hub.Files, model: hub.Files, data_name: str, model_name: str) -> None:
     if present(data) and present(model):
         ours, theirs = vocabulary(data), vocabulary(model)
-        if len(ours.items() ^ theirs.items()) > len(theirs) // 100 or any(
-            theirs.get(t, i) != i for t, i in ours.items()
-        ):
+        moved = any(theirs.get(token, i) != i for token, i in ours.items())
+        if moved or len(ours.items() ^ theirs.items()) > len(theirs) // 100:
             raise Refusal(
                 f"the data set {data_name} was made with another tokenizer (vocabulary of {len(ours):,}) than "
                 f"{model_name}'s ({len(theirs):,}); prepare it again with --tokenizer={model_name}"

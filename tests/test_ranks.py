@@ -11,8 +11,11 @@ from helpers import ROOT, SMALL, TINY, assert_near, assert_same, finish, flags, 
 
 import model
 import state
+from configure.plan import Planner
+from configure.settings import Settings
 from device import Device
 from ranks import Ranks
+from refusal import Refusal
 
 CHATS = ROOT / "tests/stored/format1/data"  # conversations of uneven length, with uneven masks
 RUN = dict(gradient_accumulation_steps=3, dropout=0.1, grad_clip=0.2, block_size=96, vocab_size=257, threads=1)
@@ -65,3 +68,9 @@ def test_a_killed_rank_ends_the_job_and_the_checkpoint_stays_whole():
     reached = int(Path("out/latest").resolve().name.split("-")[1])
     run(CHATS, **RUN, max_iters=reached + 1)
     assert len(log(key="loss")) == reached + 1
+
+
+def test_ranks_may_not_share_a_gpu(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(Refusal, match="would put 2 ranks on one GPU"):
+        Planner(Settings(device="cuda:0"), Ranks())
