@@ -24,10 +24,10 @@ from configure.settings import SHAPE, Settings, for_run, new_model
 from data import loader, tokenizer
 from device import Device
 from disk import Scratch
-from outdir import OutDir, Progress, restore
 from ranks import Ranks
 from refusal import Refusal
 from replay import Runner
+from saves import OutDir, Progress, restore
 from stream import Engine
 
 
