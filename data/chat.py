@@ -33,8 +33,7 @@ class Chat:
                 "--chat_template=plain (or the name of a model that has one, or a .jinja file)"
             )
         self._codec, self._backend = codec, codec.backend_tokenizer
-        self._plain = type(self._backend).from_str(self._backend.to_str())
-        self._plain.encode_special_tokens, self._backend.encode_special_tokens = True, False
+        self._backend.encode_special_tokens = False
         self._special = {i: t.content for i, t in codec.added_tokens_decoder.items() if t.special}
         if not self._special:
             raise Refusal("the tokenizer has no special token to end a turn with; use gpt2 or a model's tokenizer")
@@ -76,7 +75,9 @@ class Chat:
             for a, b in reversed(list(zip(real, real[1:]))):
                 if fake.intersection(range(a + 1, b)):
                     start, end = spans[a][1] if a >= 0 else 0, spans[b][0] if b < real[-1] else len(text)
-                    again = self._plain.encode(text[start:end], add_special_tokens=False)
+                    self._backend.encode_special_tokens = True
+                    again = self._backend.encode(text[start:end], add_special_tokens=False)
+                    self._backend.encode_special_tokens = False
                     ids[a + 1 : b], spans[a + 1 : b] = again.ids, [(start + i, start + j) for i, j in again.offsets]
         return ids, spans
 

@@ -58,15 +58,15 @@ def _shuffled(places: np.ndarray, n: int, key: int) -> np.ndarray:
     """Where a permutation of range(n) sends `places`: a Feistel network, so that no table of n entries is needed."""
     half = np.uint64(max(2, ((n - 1).bit_length() + 1) // 2))
     mask, values = (np.uint64(1) << half) - np.uint64(1), places.astype(np.uint64)
-    todo = np.ones(len(values), bool)
-    while todo.any():  # it permutes a larger power of four; walk on until back inside range(n)
-        left, right = values[todo] >> half, values[todo] & mask
+    outside = np.ones(len(values), bool)
+    while outside.any():  # it permutes a larger power of four; walk on until back inside range(n)
+        left, right = values[outside] >> half, values[outside] & mask
         for turn in range(6):
             mixed = (right + np.uint64(seed_of(key, turn))) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
             left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
-        values[todo] = (left << half) | right
-        todo = values >= n
+        values[outside] = (left << half) | right
+        outside = values >= n
     return values.astype(np.int64)
 
 
