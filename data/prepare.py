@@ -268,7 +268,9 @@ def _summary(out: Path, splits: dict[str, _Writer], reader: _Reader, text: token
     lines = [f"wrote {out} with the tokenizer {text.name} ({text.size:,} ids, {text.dtype})"]
     for name, split in splits.items():
         more = f", {split.trained:,} trained on; the longest has {split.longest:,}" if reader.conversations else ""
-        lines.append(f"{name}: {split.records:,} records, {split.tokens:,} tokens{more}")
+        held = f"{split.records:,} record{'s' * (split.records != 1)}"
+        held = "the end of the text" if split.tokens and not split.records else held
+        lines.append(f"{name}: {held}, {split.tokens:,} tokens{more}")
     lines += [f"skipped {n:,}: {why} (the first at {reader.examples[why]})" for why, n in reader.skipped.items()]
     if not reader.skipped:
         lines.append("nothing was skipped")

@@ -178,7 +178,7 @@ def test_folders_globs_val_and_the_summary(capsys):
     assert prepared([{"body": "x", "messages": CHAT}], "in.jsonl", "--text_field=body") == list(b"x\n")
 
 
-def test_the_split_is_reproducible_and_loses_nothing():
+def test_the_split_is_reproducible_and_loses_nothing(capsys):
     def split(content, name):
         train_ids = prepared(content, name, "--val_fraction=0.1")
         return bytes(train_ids).decode(), bytes(np.fromfile("set/val.bin", np.uint16).tolist()).decode()
@@ -189,6 +189,8 @@ def test_the_split_is_reproducible_and_loses_nothing():
     assert sorted((ours + held).split()) == [record["text"] for record in records]
     ours, held = split(TEXT * 300, "in.txt")
     assert ours + held == TEXT * 300 and len(held) == len(TEXT) * 30
+    summary = capsys.readouterr().out
+    assert "train: 1 record," in summary and "val: the end of the text," in summary
 
 
 def test_an_ascii_locale():
