@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import math
 import os
 import secrets
 import shutil
@@ -37,6 +36,10 @@ def move_bytes(call: Callable[..., int], fd: int, data: memoryview, offset: int)
         data, offset = data[moved:], offset + moved
 
 
+def whole_sectors(nbytes: int) -> int:
+    return -(-nbytes // _SECTOR) * _SECTOR
+
+
 def bypass_cache(fd: int) -> None:
     """Where the file system allows it. The page cache halves a fast disk's rate, and the state leaves it no room."""
     with contextlib.suppress(OSError):
@@ -55,7 +58,7 @@ def read_into(out: np.ndarray, path: Path, start: int) -> np.ndarray:
             _thread.sectors = host_empty(_DETOUR, torch.uint8).numpy()
         while len(data):
             skip = start % _SECTOR
-            size = math.ceil((skip + len(data)) / _SECTOR) * _SECTOR
+            size = whole_sectors(skip + len(data))
             n = min(len(data), os.preadv(fd, [_thread.sectors[:size]], start - skip) - skip)
             if n <= 0:
                 raise OSError(f"{path} ends {len(data):,} bytes early")
@@ -91,7 +94,7 @@ class Scratch:
         """Room for n parameters of `width` bytes each, which reads as zeros."""
         place, first = [], self._end
         for start in range(0, n, WINDOW):
-            place.append((self._end, math.ceil(min(WINDOW, n - start) * width / _SECTOR) * _SECTOR))
+            place.append((self._end, whole_sectors(min(WINDOW, n - start) * width)))
             self._end += place[-1][1]
         try:
             os.posix_fallocate(self._fd, first, self._end - first)

@@ -24,7 +24,7 @@ from benchmarks.options import Options
 from configure import machine
 from configure.plan import count, gb
 from device import Device, host_empty
-from disk import Scratch, bypass_cache, move_bytes
+from disk import Scratch, bypass_cache, move_bytes, whole_sectors
 from startup import find_origin
 
 
@@ -34,7 +34,7 @@ def _sequential(path: Path, call: Callable[..., int], nbytes: int, buffer: memor
         stack.callback(os.close, fd := os.open(path, os.O_RDWR | os.O_CREAT))
         bypass_cache(fd)
         for offset in range(0, nbytes, len(buffer)):
-            move_bytes(call, fd, buffer[: -(-(nbytes - offset) // 4096) * 4096], offset)
+            move_bytes(call, fd, buffer[: whole_sectors(nbytes - offset)], offset)
         if sync:
             os.fsync(fd)
 
