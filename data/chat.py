@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from data.tokenizer import backend
 from refusal import Refusal
 
 Messages = list[dict[str, Any]]
@@ -32,8 +33,7 @@ class Chat:
                 "the tokenizer has no chat template; use its chat model's tokenizer, or prepare the data with "
                 "--chat_template=plain (or the name of a model that has one, or a .jinja file)"
             )
-        self._codec, self._backend = codec, codec.backend_tokenizer
-        self._backend.encode_special_tokens = False
+        self._codec = codec
         self._special = {i: t.content for i, t in codec.added_tokens_decoder.items() if t.special}
         if not self._special:
             raise Refusal("the tokenizer has no special token to end a turn with; use gpt2 or a model's tokenizer")
@@ -67,7 +67,7 @@ class Chat:
 
     def _tokens(self, text: str, marks: list[tuple[str, int]]) -> tuple[list[int], list[tuple[int, int]]]:
         """Ids, and each one's span of characters. A special token that a message merely spells is encoded as text."""
-        encoding = self._backend.encode(text, add_special_tokens=False)
+        encoding = backend(self._codec, specials=True).encode(text, add_special_tokens=False)
         ids, spans = encoding.ids, encoding.offsets
         if spelt := [at for mark, at in marks if mark == _SPELT]:
             fake = {encoding.char_to_token(at) for at in spelt}
@@ -75,9 +75,7 @@ class Chat:
             for a, b in reversed(list(zip(real, real[1:]))):
                 if fake.intersection(range(a + 1, b)):
                     start, end = spans[a][1] if a >= 0 else 0, spans[b][0] if b < real[-1] else len(text)
-                    self._backend.encode_special_tokens = True
-                    again = self._backend.encode(text[start:end], add_special_tokens=False)
-                    self._backend.encode_special_tokens = False
+                    again = backend(self._codec, specials=False).encode(text[start:end], add_special_tokens=False)
                     ids[a + 1 : b], spans[a + 1 : b] = again.ids, [(start + i, start + j) for i, j in again.offsets]
         return ids, spans
 

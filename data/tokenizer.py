@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,12 @@ def load(files: hub.Files) -> Any:
     return codec
 
 
+def backend(codec: Any, *, specials: bool) -> Any:
+    """The fast form, reading a special token's spelling as that token or as text. It is shared, so ask at each use."""
+    codec.backend_tokenizer.encode_special_tokens = not specials
+    return codec.backend_tokenizer
+
+
 def vocabulary(files: hub.Files) -> dict[str, int]:
     """The ordinary tokens. A base model and its chat model often name their special ones differently."""
     text = files.get("tokenizer.json") or load(files).backend_tokenizer.to_str().encode()
@@ -129,12 +136,10 @@ class Text:
         elif name == "gpt2":
             self.size, self.end, self._encode = 50257, 50256, gpt2_encoding(self.files).encode_ordinary
         else:
-            backend = self.codec.backend_tokenizer
-            plain = type(backend).from_str(backend.to_str())
-            plain.encode_special_tokens = True
+            plain = partial(backend, self.codec, specials=False)
             self.size, self.end = max(self.codec.get_vocab().values()) + 1, self.codec.eos_token_id
-            self._encode = lambda text: plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
-            framed = plain.encode("a")
+            self._encode = lambda text: plain().encode_batch_fast([text], add_special_tokens=False)[0].ids
+            framed = plain().encode("a")
             self._begin = framed.ids[: framed.special_tokens_mask.index(0)] if 0 in framed.special_tokens_mask else []
         self.dtype = np.dtype(np.uint16 if self.size <= 2**16 else np.uint32)
 
