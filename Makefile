@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint wheel-check gpu-check
+.PHONY: train test lint wheel-check cuda-check gpu-check
 
 train: .venv/requirements.txt
 	$(BIN)/python train.py
 	$(BIN)/python sample.py --start="def "
 
 test: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .
@@ -18,9 +18,13 @@ lint: .venv/requirements-dev.txt
 wheel-check: .venv/requirements.txt
 	bash .ci/wheel
 
+# torch's CUDA build on a null GPU. It needs no card, and has an environment of its own, of 5 GB.
+cuda-check: .venv-cuda/requirements.txt
+	.venv-cuda/bin/python tests/cuda/null_gpu.py -m pytest -n 2 --maxschedchunk=1 tests/cuda
+
 # It downloads nothing, so it uses .venv if that is there, and else the Python at hand.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) bench.py gpu-check
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) bench.py gpu-check $(FLAGS)
 
 # Without a GPU, torch is the release that the figures in docs/ were measured with, where that is to be had.
 $(BIN)/python:
@@ -29,4 +33,9 @@ $(BIN)/python:
 
 .venv/%.txt: %.txt requirements.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -r $<
+	cp $< $@
+
+.venv-cuda/requirements.txt: tests/cuda/requirements.txt requirements.txt
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet -r $<
 	cp $< $@

@@ -104,7 +104,9 @@ class Folder:
             if not isinstance(names, dict) or not all(isinstance(file, str) for file in names.values()):
                 raise Refusal(f"{self.name}/{INDEX} has no weight_map of file names")
             files = sorted(set(names.values()))
-        folder = self.path if all((self.path / file).exists() for file in files) else hub.fetch(self.name, files)
+        folder = self.path
+        if not all((folder / file).exists() for file in files):
+            folder = hub.fetch(self.name, files, commit=self.path.name)
         if files == ["model.safetensors"] and not (folder / files[0]).exists():
             raise Refusal(f"{self.name} has no model.safetensors; pickled weights (pytorch_model.bin) are never read")
         stored: dict[str, _Stored] = {}

@@ -71,7 +71,7 @@ class Scratch:
 
     def __init__(self, folder: Path, nbytes: int) -> None:
         self._path, self._end = folder / f"nanomega-{secrets.token_hex(8)}.scratch", 0
-        if (kind := machine.file_system(folder)) in ("tmpfs", "ramfs", "devtmpfs"):
+        if (kind := machine.file_system(folder)) in machine.RAM_BACKED:
             raise Refusal(f"state_dir {folder} is RAM-backed ({kind}), so it would save no memory; name a disk")
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -20,8 +20,11 @@ TOKENIZER_FILES = (
 Files = dict[str, bytes]
 
 
-def fetch(name: str, files: list[str]) -> Path:
-    """The folder `name`, or else a folder with those of `files` that the hub has for that name."""
+def fetch(name: str, files: list[str], commit: str | None = None) -> Path:
+    """The folder `name`, or else a folder with those of `files` that the hub has for that name.
+
+    The hub's folder is named after its commit. Pass that back for more files, as the model may change in between.
+    """
     if Path(name).expanduser().exists():
         if not Path(name).expanduser().is_dir():
             raise Refusal(f"{name} is a file; name the model's folder")
@@ -31,9 +34,10 @@ def fetch(name: str, files: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
     try:
+        revision: dict[str, Any] = {"revision": commit} if commit else {}
         large = any(file.endswith(".safetensors") for file in files)
         with contextlib.nullcontext() if large else utils.disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=files))
+            return Path(snapshot_download(name, allow_patterns=files, **revision))
     except errors.GatedRepoError:
         raise Refusal(f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`") from None
     except Exception as error:  # the client's errors have no common base

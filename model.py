@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layers import rotary
+from layers.costs import Costs, Load
 from tiles import tiled
 
 Weights = dict[str, Tensor]
@@ -50,10 +52,12 @@ class Unit:
     init: Callable[[str, int, torch.Generator], Tensor]  # n initial values for the named tensor
     prefix: str = ""  # what a checkpoint puts before the names in `shapes`
     compilable: bool = True
+    costs: Callable[[Load], Costs] = lambda load: Costs()
 
 
 def _linear(w: Weights, name: str, x: Tensor) -> Tensor:
-    return F.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
+    y = F.linear(x, w[f"{name}.weight"])  # given the bias too, this would be compiled again for every shape
+    return y + w[f"{name}.bias"] if f"{name}.bias" in w else y
 
 
 def _norm(c: GPT, w: Weights, name: str, x: Tensor) -> Tensor:
@@ -64,28 +68,14 @@ def _dropout(c: GPT, x: Tensor) -> Tensor:  # F.dropout cannot be compiled under
     return torch.native_dropout(x, c.dropout, True)[0] if c.dropout else x
 
 
-def _angles(c: GPT, positions: Tensor) -> Tensor:  # (1, T) -> (1, T, 1, D/2)
-    frequency = 1.0 / c.rope_theta ** (torch.arange(0, c.head_dim, 2, device=positions.device).float() / c.head_dim)
-    if c.rope_scaling:  # slow the long wavelengths down, keep the short ones, and blend in between
-        factor, low, high, context = c.rope_scaling
-        kept = ((context * frequency / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-        frequency = kept * frequency + (1 - kept) * frequency / factor
-    return positions[..., None, None] * frequency
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
-
-
 def _before_attention(c: GPT, w: Weights, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
     x = _norm(c, w, "input_layernorm", x)
     q, k, v = (_linear(w, f"self_attn.{p}_proj", x).unflatten(-1, (-1, c.head_dim)) for p in "qkv")  # (B, T, H, D)
     if c.qk_norm:
         q, k = _norm(c, w, "self_attn.q_norm", q), _norm(c, w, "self_attn.k_norm", k)
-    angles = _angles(c, positions)
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    return _rotate(q, cos, sin), _rotate(k, cos, sin), v
+    angles = positions[..., None, None] * rotary.frequencies(c.head_dim, c.rope_theta, c.rope_scaling, x.device)
+    cos, sin = rotary.cos_and_sin(angles, x.dtype)  # (1, T, 1, D/2)
+    return rotary.rotate(q, cos, sin), rotary.rotate(k, cos, sin), v
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # (B, T, H, D) -> (B, T, H·D)
@@ -117,10 +107,40 @@ def _block(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (B, T, C) -> (B, T, C)
     return tiled(partial(_after_attention, c), c.tile, w, x, attended)[0]
 
 
+def _block_costs(c: GPT, shapes: Shapes, load: Load) -> Costs:
+    C, Q, KV, F = c.n_embd, c.n_head * c.head_dim, c.n_kv_head * c.head_dim, c.n_hidden
+    n, e = load.tokens, load.itemsize
+    weights = sum(math.prod(shape) for shape in shapes.values() if len(shape) > 1)
+    masks = 2 * C * (c.dropout > 0)
+    if load.compiled and not c.tile:  # SwiGLU's backward reads three arrays and writes three
+        working = n * (e * (2 * Q + 2 * KV + 4 * C + 6 * F) + masks + e * (Q + KV) * c.qk_norm)
+    else:
+        saved = e * (2 * Q + 2 * KV + 7 * C) + 4 * C * (e == 2) + masks + (4 + e) * (Q + KV) * c.qk_norm
+        per_token = saved + max(6 * e * F, 20 * C)
+        working = n * per_token + e * C * max(F, Q)
+    if c.tile:
+        whole = e * (2 * C + 4 * Q + 3 * KV) + 4 * Q // c.n_kv_head
+        working = n * whole + min(n, c.tile) * per_token + (4 + e) * weights
+    unfused = 1 if load.compiled and not c.tile else 2
+    return Costs(
+        products=2 * n * weights,
+        attention=2 * n * load.length * Q,
+        recomputed=2 * n * (2 * weights if c.tile else weights - C * F),
+        working=working,
+        forward_traffic=unfused * n * e * (9 * C + 2 * (Q + KV) + 3 * F),
+        backward_traffic=unfused * n * e * (20 * C + 5 * Q + 6 * KV + 6 * F),
+    )
+
+
 def _embedding(c: GPT, w: Weights, tokens: Tensor) -> Tensor:  # (B, T) -> (B, T, C)
     table = w["model.embed_tokens.weight"]
     wide = table.float() if table.requires_grad else table  # a repeated token's gradients add up in fp32
     return _dropout(c, F.embedding(tokens, wide, c.pad_id).to(table.dtype))
+
+
+def _embedding_costs(c: GPT, load: Load) -> Costs:
+    table_gradient = (4 + load.itemsize) * c.vocab_size * c.n_embd  # in fp32, then in the weights' dtype
+    return Costs(working=table_gradient + 12 * load.tokens * c.n_embd, backward_traffic=3 * table_gradient)
 
 
 def logits(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)
@@ -129,6 +149,18 @@ def logits(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)
 
 def _head(c: GPT, w: Weights, x: Tensor, targets: Tensor) -> Tensor:  # (N, C), (N,) -> the sum of the tokens' losses
     return F.cross_entropy(logits(c, w, x), targets, ignore_index=IGNORE, reduction="sum")
+
+
+def _head_costs(c: GPT, load: Load) -> Costs:
+    n, e, table = load.tokens, load.itemsize, c.vocab_size * c.n_embd
+    # Compiled, there are the logits and their gradient. Eagerly, log-softmax and two gradients are fp32.
+    per_logit = 2 * e if load.compiled else 12
+    gradient = 0 if load.compiled else e * table
+    return Costs(
+        products=2 * n * table,
+        working=n * (per_logit * c.vocab_size + 24 * c.n_embd) + gradient,
+        backward_traffic=n * per_logit * c.vocab_size * (1 if load.compiled else 3),
+    )
 
 
 def _block_shapes(c: GPT, layer: int) -> Shapes:
@@ -163,14 +195,17 @@ def units(c: GPT) -> list[Unit]:
         first = last = first | last
     else:
         last["lm_head.weight"] = (c.vocab_size, c.n_embd)
-    return [
-        Unit("embedding", first, partial(_embedding, c), init, compilable=False),
-        *(
-            Unit(f"block{i}", _block_shapes(c, i), block, init, f"model.layers.{i}.", compilable=not c.tile)
-            for i in range(c.n_layer)
-        ),
-        Unit("embedding" if c.tie_embeddings else "head", last, partial(_head, c), init),
-    ]
+    embedding = Unit("embedding", first, partial(_embedding, c), init, "", False, partial(_embedding_costs, c))
+    blocks = []
+    for i in range(c.n_layer):
+        shapes = _block_shapes(c, i)
+        blocks.append(
+            Unit(f"block{i}", shapes, block, init, f"model.layers.{i}.", not c.tile, partial(_block_costs, c, shapes))
+        )
+    head = Unit(
+        "embedding" if c.tie_embeddings else "head", last, partial(_head, c), init, costs=partial(_head_costs, c)
+    )
+    return [embedding, *blocks, head]
 
 
 def parameters(c: GPT) -> int:

@@ -63,13 +63,11 @@ class Runner:
         self._compile, self._ragged = compile, ragged
         self._spare: dict[tuple, int] = {}  # the product that backward did not need, for each kind of unit
         if compile:
-            from torch._inductor import config
+            from engine import compiler  # Inductor takes seconds to import
 
-            config.fallback_random = True  # or the two graphs would draw different dropout masks
-            config.triton.autotune_pointwise = False  # tuning would copy the fp32 sums, for which there is no room
-            torch._dynamo.config.recompile_limit = 64  # every template counts against one limit
-            self._apply = torch.compile(_apply, fullgraph=True, dynamic=False)
-            self._pull_back = torch.compile(_pull_back, fullgraph=True, dynamic=False)
+            options = compiler.options(ragged)
+            self._apply = torch.compile(_apply, fullgraph=True, dynamic=False, options=options)
+            self._pull_back = torch.compile(_pull_back, fullgraph=True, dynamic=False, options=options)
 
     @torch.no_grad()
     def forward(self, unit: Unit, w: Weights, *inputs: Tensor) -> Tensor:

@@ -79,11 +79,13 @@ class Report:
         s = self._run.s
         try:
             run_id, config = self._run.progress.wandb_id, asdict(s)
-            return wandb.init(
+            run = wandb.init(
                 project=s.wandb_project, name=s.wandb_run_name, id=run_id, resume="allow", dir=s.out_dir, config=config
             )
         except wandb.Error as error:
             raise Refusal(f"wandb did not start: {error} (run `wandb login`, or set WANDB_MODE=offline)") from None
+        run.define_metric("*", step_metric="iter")  # wandb's own step only rises, so it would drop replayed steps
+        return run
 
     def say(self, text: str, warning: bool = False) -> None:
         if not self._silent:
@@ -97,7 +99,7 @@ class Report:
             except OSError as error:
                 self.say(f"log.jsonl could not be written: {error}", warning=True)
             if self._wandb:
-                self._wandb.log(row, step=row["iter"])
+                self._wandb.log(row)
 
     def sync(self) -> None:
         """Before a checkpoint: the lines that it will keep must outlive a power cut too."""

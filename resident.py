@@ -61,10 +61,12 @@ class Resident:
         groups = [[p for p in self.weights.values() if (p.ndim > 1) == decays] for decays in (True, False)]
         self.optimizer = torch.optim.AdamW([{"params": group} for group in groups], fused=True)
 
+    def _weight(self, name: str) -> Tensor:
+        weight = self.weights[name]
+        return self._to_bfloat16(weight) if self.device.dtype == torch.bfloat16 else weight
+
     def _run(self, unit: Unit, *inputs: Tensor) -> Tensor:
-        w = {name: self.weights[unit.prefix + name] for name in unit.shapes}
-        if self.device.dtype == torch.bfloat16:
-            w = {name: self._to_bfloat16(t) for name, t in w.items()}
+        w = {name: self._weight(unit.prefix + name) for name in unit.shapes}
         return self._templates[unit.template](w, *inputs)
 
     def loss(self, batch: Batch, key: object = 0) -> Tensor:

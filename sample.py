@@ -79,7 +79,7 @@ def main(argv: list[str]) -> None:
     folder = Folder(str(Path(o.out_dir).absolute() / "latest") if o.init_from == "resume" else o.init_from)
     if not o.tokenizer and not tokenizer.present(folder.files):
         raise Refusal(f"{folder.name} has no tokenizer; name one with --tokenizer (nanoGPT's token files use gpt2)")
-    codec = tokenizer.load(tokenizer.fetch(o.tokenizer or folder.name))
+    codec = tokenizer.load(tokenizer.fetch(o.tokenizer or str(folder.path)))
     prompt = _prompt(o, codec)
     if max(prompt) >= folder.shape.vocab_size:
         raise Refusal(f"the prompt has the token id {max(prompt)}, beyond the vocabulary of {folder.shape.vocab_size}")

@@ -18,11 +18,11 @@ import model
 from configure import settings
 from configure.settings import Settings
 from cpu_adam import AdamW
-from data.loader import Split
+from data.loader import Rows, Split
 from refusal import Refusal, run_command
 from report import Report
 from startup import Run, open_run
-from stream import Engine
+from stream import Batch, Engine
 
 _PATIENCE = 10  # non-finite steps in a row that end a run
 
@@ -39,24 +39,29 @@ def learning_rate(s: Settings, done: int) -> float:
     return low + (s.learning_rate - low) * (1 + math.cos(math.pi * along)) / 2
 
 
+def _micro_batches(s: Settings, engine: Engine, data: Split, rows: Rows) -> list[Batch]:
+    ranks = engine.device.ranks
+    return rows.batches(s.batch_size, ranks.rank, ranks.size, s.length_multiple if data.ragged else 1)
+
+
 def train_step(s: Settings, shape: model.GPT, engine: Engine, data: Split, done: int, first_row: int) -> dict:
     """One optimizer step, after `done` others. Returns its line of the log."""
-    ranks, lr = engine.device.ranks, learning_rate(s, done)
+    lr = learning_rate(s, done)
     rows = data.take(first_row, s.rows, s.seed)
     adamw = AdamW(lr, s.beta1, s.beta2, weight_decay=s.weight_decay)
-    step = engine.step(rows.batches(s.batch_size, ranks.rank, ranks.size), rows.targets, adamw, key=(s.seed, done))
+    step = engine.step(_micro_batches(s, engine, data, rows), rows.targets, adamw, key=(s.seed, done))
     per_token, per_pair = model.flops(shape)
     flops = per_token * rows.tokens + per_pair * rows.pairs
     return {"iter": done + 1, **step._asdict(), "lr": lr, "tokens": rows.tokens, "flops": flops}
 
 
 def _evaluate(run: Run, units: list[model.Unit], data: Split) -> float:
-    s, ranks, loss, targets = run.s, run.engine.device.ranks, 0.0, 0
+    s, loss, targets = run.s, 0.0, 0
     wanted = min(len(data), s.eval_iters * s.batch_size)
     at_once = s.rows * min(2, run.shape.n_layer)  # a pass keeps no inputs, so it has room for more than a step
     for first in range(0, wanted, at_once):
         rows = data.take(first, min(at_once, wanted - first), seed=0)
-        loss += run.engine.loss(rows.batches(s.batch_size, ranks.rank, ranks.size), units)
+        loss += run.engine.loss(_micro_batches(s, run.engine, data, rows), units)
         targets += rows.targets
     return loss / targets
 

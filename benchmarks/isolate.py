@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from refusal import Refusal
@@ -65,8 +66,21 @@ class Isolated:
             with contextlib.suppress(OSError):
                 self._pipe.send(False)
             self._process.join(120)
-        self._process.kill()
+        if self._process.pid and self._process.is_alive():
+            _kill_with_descendants(self._process.pid)
         self._process.join()
+
+
+def _kill_with_descendants(pid: int) -> None:
+    """A contestant that outlived its part would hold on to the GPU. Process groups would miss torchrun's workers."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGSTOP)  # so that it starts no more
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):  # that process has ended
+                parent = path.read_text().rpartition(")")[2].split()[1]
+                if int(parent) == pid:
+                    _kill_with_descendants(int(path.parent.name))
+        os.kill(pid, signal.SIGKILL)
 
 
 def isolated(job: Callable[..., Any], *args: Any, seconds: float | None = None) -> Any:
@@ -76,7 +90,7 @@ def isolated(job: Callable[..., Any], *args: Any, seconds: float | None = None) 
 
 def reset_peak() -> int:
     """Start a new peak of this process's RAM, and return what it holds now."""
-    with open("/proc/self/clear_refs", "w") as file:
+    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:  # under gVisor the old peak stays
         file.write("5")
     with open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from configure import settings
 from configure.options import option
 from configure.settings import Settings
 
@@ -13,7 +14,7 @@ class Options(Settings):
     (no mode)   train.py's step, beside baselines
     sweep       the step against tokens a step, depth and width
     adam        the Adam kernel, beside torch's fused AdamW and a bare pass over the same memory
-    predict     the step on a named machine, from stated rates
+    predict     the step on a named machine or on your own, from stated rates
     plan        the plan's device memory against the real step on tensors without storage
     memory      measured memory against depth and against context
     disk        save, load, resume and state_dir, beside the disk's own rate
@@ -32,3 +33,15 @@ class Options(Settings):
     machine: str = option("H200", "for predict: H200, H100, GH200 or RTX4090")
     size: float = option(1e8, "for adam, parameters; for data, bytes of the smaller input", 1024)
     report: str = option("gpu-check.md", "for gpu-check, the report's file")
+    parts: str = option("all", "for gpu-check: all, or some of the report's headings, with commas between them")
+    tflops: float | None = option(None, "for predict: sustained bf16 TFLOP/s, in place of the machine's", 1e-6)
+    device_gbs: float | None = option(None, "for predict: GB/s of the device's memory", 1e-6)
+    link_gbs: float | None = option(None, "for predict: GB/s each way on the link, with both ways in use", 1e-6)
+    adam_gbs: float | None = option(None, "for predict: GB/s of host memory traffic in Adam", 1e-6)
+    disk_gbs: float | None = option(None, "for predict: GB/s of the disk that holds state_dir", 1e-6)
+
+
+def derived(o: Options, *words: str) -> Options:
+    """The options that `words` give, on the machine that `o` describes."""
+    machine = ("device", "threads", "host_memory_gb", "gpu_memory_gb")
+    return settings.read([*(f"--{name}={getattr(o, name)}" for name in machine), *words], Options)[0]

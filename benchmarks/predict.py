@@ -1,7 +1,8 @@
-"""Predicts a step on a named machine: the real engine's schedule, with each job's duration from stated rates."""
+"""Predicts a step on a machine: the real engine's schedule, with each job's duration from stated rates."""
 
 import math
 from dataclasses import replace
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from benchmarks.options import Options
 from configure.plan import Planner, count, gb
 from cpu_adam import AdamW
 from device import Span
+from layers.costs import Load
 from ranks import Ranks
 from refusal import Refusal, nearest
 from report import bottleneck, busy_shares
@@ -22,67 +24,118 @@ from stream import Batch, Engine
 
 
 class Rates(NamedTuple):
-    memory_gb: int
-    tflops: int  # sustained, in bf16
-    link_gbs: int  # each way, with both ways in use
-    adam_gbs: int  # of host memory traffic
+    memory_gb: float
+    tflops: float  # sustained, in bf16
+    link_gbs: float  # each way, with both ways in use
+    adam_gbs: float  # of host memory traffic
+    device_gbs: float = 3000  # of the device's memory, in kernels other than the products
+    disk_gbs: float = 5  # one NVMe drive
 
 
 MACHINES = {
-    "H200": Rates(141, 650, 40, 150),
-    "H100": Rates(80, 650, 40, 150),
-    "GH200": Rates(96, 650, 150, 150),
-    "RTX4090": Rates(24, 140, 19, 40),
+    "H200": Rates(141, 650, 40, 150, 4000),
+    "H100": Rates(80, 650, 40, 150, 2800),
+    "GH200": Rates(96, 650, 150, 150, 3400),
+    "RTX4090": Rates(24, 140, 19, 40, 850),
 }
-_DISK_GBS = 5  # one NVMe drive
+ADAM_BYTES = 26  # of host memory traffic for each parameter
+_SUM_BYTES = 8  # an fp32 sum is read and written in every call of backward
+_ATTENTION_BACKWARD = 2.5  # times its forward, as the kernel works the scores out again
 
 
-def simulate(o: Options, c: model.GPT, rates: Rates, spill: int = 0) -> tuple[float, list[Span]]:
+def _size(unit: model.Unit) -> int:
+    return sum(map(math.prod, unit.shapes.values()))
+
+
+def _compute_seconds(o: Options, units: list[model.Unit], rates: Rates, chunk: int) -> list[float]:
+    """Each unit's time over a step's micro-batches, in the order of the schedule: forward, then backward."""
+    load = Load(o.batch_size * o.block_size, o.block_size, compiled=True)
+
+    def seconds(flop: float, traffic: float) -> float:
+        return o.gradient_accumulation_steps * (flop / rates.tflops / 1e12 + traffic / rates.device_gbs / 1e9)
+
+    forward, backward = [], []
+    for unit in units[:-1]:
+        costs = unit.costs(load)
+        forward.append(seconds(costs.products + costs.attention, costs.forward_traffic))
+        flop = costs.recomputed + 2 * costs.products + (1 + _ATTENTION_BACKWARD) * costs.attention
+        backward.append(seconds(flop, costs.backward_traffic + _SUM_BYTES * _size(unit)))
+    head, calls = units[-1].costs(load), math.ceil(load.tokens / chunk)
+    backward.append(seconds(head.model_flop, head.backward_traffic + calls * _SUM_BYTES * _size(units[-1])))
+    return [*forward, *reversed(backward)]
+
+
+def _stand_ins(units: list[model.Unit]) -> list[model.Unit]:
+    """Units of the same names, with nothing in them."""
+
+    def template(w: model.Weights, x: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
+        y = x.view(1, 1, 1) * w["w"]
+        return y if targets is None else y.sum()
+
+    return [model.Unit(unit.name, {"w": (1,)}, template, lambda _, n, __: torch.ones(n)) for unit in units]
+
+
+def simulate(o: Options, c: model.GPT, rates: Rates, spill: int = 0, chunk: int = 4096) -> tuple[float, list[Span]]:
     """The seconds of a step in the steady state, and its spans."""
-    tokens, units = o.rows * o.block_size, model.units(c)
-    sizes = {unit.name: sum(map(math.prod, unit.shapes.values())) for unit in units}
-    rate = rates.tflops * 1e12 / (1 + 335 / (o.batch_size * o.block_size))  # less the fp32 sums, once a micro-batch
-    attention = 2 * o.block_size * c.n_head * c.head_dim  # forward FLOP a token
-    heads = iter([True, False] * 3)  # a tied embedding goes backward twice a step under one name: the head is first
+    units = model.units(c)
+    sizes = {unit.name: _size(unit) for unit in units}
+    compute = cycle(_compute_seconds(o, units, rates, chunk))
 
     def seconds(lane: str, job: str, unit: str) -> float:
-        n = sizes[unit]
-        if lane == "compute" and unit.startswith("block"):
-            forward = 2 * n + attention
-            recompute = forward + 2 * n if c.tile else forward - 2 * c.n_embd * c.n_hidden
-            return tokens * (forward if job == "forward" else recompute + 4 * n + 2.5 * attention) / rate
         if lane == "compute":
-            return 6 * n * tokens / rate if job == "backward" and next(heads) else 0.0
+            return next(compute)
         if lane == "adam":
-            return max(26 * n / rates.adam_gbs, 20 * n / _DISK_GBS if o.state_dir else 0) / 1e9
-        return {"reduce": 0, "inputs": tokens * c.n_embd}.get(job, n) * 2 / rates.link_gbs / 1e9
+            on_disk = 2 * state.cold_bytes(torch.bfloat16) / rates.disk_gbs if o.state_dir else 0
+            return sizes[unit] * max(ADAM_BYTES / rates.adam_gbs, on_disk) / 1e9
+        elements = {"reduce": 0, "inputs": o.rows * o.block_size * c.n_embd}.get(job, sizes[unit])
+        return 2 * elements / rates.link_gbs / 1e9
 
-    tiny = model.units(model.GPT(c.n_layer, 2, 1, 1, 2, 2, 2, c.tie_embeddings))  # the same units, with nothing in them
-    device, row = Simulated(seconds), torch.zeros(1, 1, dtype=torch.long)
-    state.initialise(states := state.allocate(tiny, device), 0)
-    engine = Engine(tiny, states, device, grad_clip=o.grad_clip, clip_mode=o.clip_mode, spill=spill, spill_size=2)
+    device, empty = Simulated(seconds), _stand_ins(units)
+    states = state.allocate(empty, device)
+    state.initialise(states, 0)
+    engine = Engine(empty, states, device, grad_clip=o.grad_clip, clip_mode=o.clip_mode, spill=spill, spill_size=1)
+    row = torch.ones(1, 1, dtype=torch.long)
     for _ in range(3):
-        device.spans, started = [], device.clocks["host"]
+        device.spans = []
+        started = device.clocks["host"]
         engine.step([Batch(row, row)], 1, AdamW(0.0))
     return device.clocks["host"] - started, device.timeline()
 
 
+def _machine(o: Options) -> tuple[str, Rates]:
+    """The named machine's rates, with the user's own in their place."""
+    name = o.machine.upper().replace(" ", "")
+    if name not in MACHINES:
+        raise Refusal(
+            f"unknown machine {o.machine}; there are {', '.join(MACHINES)}, and any other is given by its rates, as "
+            f"`make gpu-check` prints them{nearest(name, MACHINES)}"
+        )
+    given = {rate: getattr(o, "gpu_memory_gb" if rate == "memory_gb" else rate) for rate in Rates._fields}
+    own = {rate: value for rate, value in given.items() if value is not None}
+    return "GPU with the rates given" if own else name, MACHINES[name]._replace(**own)
+
+
 def run(o: Options) -> dict[str, Any]:
-    if (name := o.machine.upper().replace(" ", "")) not in MACHINES:
-        raise Refusal(f"unknown machine {o.machine}; there are {', '.join(MACHINES)}{nearest(name, MACHINES)}")
-    rates = MACHINES[name]
-    o = replace(o, device="cuda", dtype="bfloat16", gpu_memory_gb=o.gpu_memory_gb or rates.memory_gb)
-    o = replace(o, host_memory_gb=o.host_memory_gb or 1e6)
+    name, rates = _machine(o)
+    o = replace(o, device="cuda", dtype="bfloat16", compile=True)
+    o = replace(o, gpu_memory_gb=rates.memory_gb, host_memory_gb=o.host_memory_gb or 1e6)
     c, tokens = find_origin(o, {}).shape, o.rows * o.block_size
     plan = Planner(o, Ranks()).check(o, c)
-    seconds, spans = simulate(o, c, rates, plan.spill)
+    seconds, spans = simulate(o, c, rates, plan.spill, plan.chunk)
     per_token, per_pair = model.flops(c)
-    busy, tflops = busy_shares(spans, seconds), tokens * (per_token + per_pair * o.block_size / 2) / seconds / 1e12
+    tflops = tokens * (per_token + per_pair * o.block_size / 2) / seconds / 1e12
+    busy = busy_shares(spans, seconds)
     title = f"predicted, not measured: {count(model.parameters(c))} parameters, {tokens:,} tokens a step, on one {name}"
+    assumed = [
+        f"{rates.tflops:g} TFLOP/s",
+        f"{rates.device_gbs:g} GB/s of device memory",
+        f"{rates.link_gbs:g} GB/s each way on the link",
+        f"{rates.adam_gbs:g} GB/s for Adam",
+        *([f"{rates.disk_gbs:g} GB/s of disk"] if o.state_dir else []),
+    ]
     print(
         title,
-        f"assuming {rates.tflops} TFLOP/s, {rates.link_gbs} GB/s each way on the link, {rates.adam_gbs} GB/s "
-        f"for Adam{f', {_DISK_GBS} GB/s of disk' if o.state_dir else ''}, and {gb(sum(plan.host.values()))} of RAM",
+        f"assuming {', '.join(assumed)}, and {gb(sum(plan.host.values()))} of RAM",
         f"{seconds:.1f} s a step, {tokens / seconds:,.0f} tokens/s, {86400e-6 * tokens / seconds:,.0f}M tokens a day, "
         f"{tflops:.0f} model TFLOP/s",
         "busy: " + ", ".join(f"{lane} {share:.1%}" for lane, share in busy.items()),

@@ -15,18 +15,18 @@ import torch
 
 import model
 from benchmarks import pictures
+from benchmarks.baselines import MixedPrecision, tuned
 from benchmarks.devices import Serial
 from benchmarks.isolate import Failed, Isolated
 from benchmarks.options import Options
-from benchmarks.zero3 import Zero3
+from benchmarks.zero3 import Zero3, offloads_weights
 from configure import machine
-from configure.plan import count, gb
+from configure.plan import count, gb, head_chunk
 from data import loader, store
 from device import Device
 from ranks import Ranks
 from refusal import Refusal, nearest
 from report import bottleneck, busy_shares
-from resident import Resident
 from startup import find_origin, open_engine, plan_run
 from train import train_step
 
@@ -47,10 +47,23 @@ def hardware(o: Options) -> str:
     return torch.cuda.get_device_name(o.device) if o.on_gpu else f"{o.threads or machine.cores()} CPU cores"
 
 
+def _baseline(o: Options, name: str, c: model.GPT, device: Device) -> Any:
+    on_device, on_host = (size * model.parameters(c) for size in _BASELINES[name])
+    device_free = torch.cuda.mem_get_info()[0] if o.on_gpu else machine.free_memory()
+    if on_device > device_free or on_host > machine.free_memory():
+        raise Refusal(f"out of memory: it needs at least {gb(on_device + on_host)}")
+    checkpointing, chunk = name.endswith("checkpointed"), head_chunk(o, c)
+    if not name.startswith("deepspeed"):
+        return MixedPrecision(tuned(model.units(c), bool(o.compile), checkpointing, chunk), device, o.grad_clip)
+    # ZeRO-3 can let go of a block's weights only if the checkpoint is around its module.
+    outside = checkpointing and offloads_weights(o, model.parameters(c))
+    return Zero3(o, tuned(model.units(c), bool(o.compile), checkpointing and not outside, chunk), device, outside)
+
+
 def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
     """One contestant's figures, a turn at a time."""
     origin, device = find_origin(o, {}), (Serial if name == "serial" else Device)(str(o.device), o.torch_dtype)
-    c, units, streams = origin.shape, model.units(origin.shape), name in ("nanomega", "serial")
+    c, streams = origin.shape, name in ("nanomega", "serial")
     torch.set_num_threads(o.threads or machine.cores())
     with contextlib.ExitStack() as stack:
         if loader.find(o.dataset):
@@ -64,21 +77,7 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
         if streams:
             trainer = stack.enter_context(open_engine(o, origin, plan_run(o, origin, device.ranks, False), device))
         else:
-            on_device, on_host = (size * model.parameters(c) for size in _BASELINES[name])
-            device_free = torch.cuda.mem_get_info()[0] if o.on_gpu else machine.free_memory()
-            if on_device > device_free or on_host > machine.free_memory():
-                raise Refusal(f"out of memory: it needs at least {gb(on_device + on_host)}")
-            if name.startswith("deepspeed"):
-                trainer = Zero3(o, units, device, name.endswith("checkpointed"))
-            else:
-                shapes = {u.prefix + n: (u, n, torch.Size(shape)) for u in units for n, shape in u.shapes.items()}
-                fresh = {
-                    key: u.init(n, s.numel(), torch.default_generator).view(s) for key, (u, n, s) in shapes.items()
-                }
-                trainer = Resident(
-                    units, fresh, device, o.grad_clip, name == "checkpointed", bool(o.compile), torch.Tensor.bfloat16
-                )
-                fresh.clear()
+            trainer = _baseline(o, name, c, device)
         done = 0
         while True:
             rows, started = [], 0.0

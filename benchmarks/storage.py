@@ -39,6 +39,16 @@ def _sequential(path: Path, call: Callable[..., int], nbytes: int, buffer: memor
             os.fsync(fd)
 
 
+def rewriting_rate(path: Path, nbytes: int) -> float:
+    """Bytes a second of reading a file and writing it back in place, as `state_dir` does."""
+    buffer = host_empty(1 << 26, torch.uint8).random_().numpy().data
+    _sequential(path, os.pwritev, nbytes, buffer)
+    started = time.perf_counter()
+    for call in (os.preadv, os.pwritev):
+        _sequential(path, call, nbytes, buffer, sync=False)
+    return 2 * nbytes / (time.perf_counter() - started)
+
+
 def _forget(folder: Path) -> None:
     """Drop the files from the page cache, so that reading them reads the disk."""
     for path in filter(Path.is_file, folder.rglob("*")):

@@ -48,6 +48,11 @@ class _Model(torch.nn.Module):
         return head(x.flatten(0, 1), y.flatten())
 
 
+def offloads_weights(s: Settings, parameters: int) -> bool:
+    """In DeepSpeed's fastest form, the weights stay on the device whenever they fit there with room to spare."""
+    return s.on_gpu and parameters * s.torch_dtype.itemsize > torch.cuda.mem_get_info()[1] / 2
+
+
 class Zero3:
     def __init__(self, s: Settings, units: list[Unit], device: Device, checkpointing: bool) -> None:
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "DS_ACCELERATOR": device.where.type}
@@ -60,8 +65,7 @@ class Zero3:
         torch.distributed.init_process_group(backend, f"file://{self._store.name}/store", rank=0, world_size=1)
         offload = {"device": "cpu", "pin_memory": s.on_gpu}
         n = sum(torch.Size(shape).numel() for unit in units for shape in unit.shapes.values())
-        # Its fastest form: the weights stay on the device whenever they fit there with room to spare.
-        crowded = s.on_gpu and n * device.dtype.itemsize > torch.cuda.mem_get_info()[0] / 2
+        crowded = offloads_weights(s, n)
         zero = {"stage": 3, "offload_optimizer": offload, "offload_param": offload if crowded else {"device": "none"}}
         if not crowded:
             zero |= {f"stage3_{key}": n for key in ("param_persistence_threshold", "max_live_parameters")}

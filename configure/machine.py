@@ -6,11 +6,13 @@ import math
 import os
 import platform
 import re
+import resource
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+RAM_BACKED = ("tmpfs", "ramfs", "devtmpfs")  # file systems
 _ROOT = Path("/")
 
 
@@ -61,7 +63,8 @@ def free_memory() -> int:
 
 def peak_memory() -> int:
     """The most RAM that this process has held, in bytes."""
-    return _field(_read(Path("/proc/self/status")), "VmHWM") * 1024
+    peak = _field(_read(_ROOT / "proc/self/status"), "VmHWM")  # gVisor may not have it
+    return 1024 * (peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 @functools.cache

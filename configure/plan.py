@@ -12,6 +12,7 @@ import model
 from configure import machine
 from configure.settings import Settings, for_run
 from disk import BUFFER_BYTES
+from layers.costs import Load
 from ranks import Ranks
 from refusal import Refusal
 from state import Layout, cold_bytes
@@ -65,13 +66,15 @@ class Planner:
         c, ranks, train, e = for_run(c, s), self._ranks, not s.eval_only, s.torch_dtype.itemsize
         layouts = {unit.name: Layout(unit.shapes, ranks.size) for unit in model.units(c)}
         ours = ranks.local_size * sum(layout.share for layout in layouts.values())  # parameters on this host
-        largest, micro = max(layout.size for layout in layouts.values()), s.batch_size * s.block_size
+        largest = max(layout.size for layout in layouts.values())
+        multiple = s.length_multiple if self._ragged else 1
+        micro = s.batch_size * math.ceil(s.block_size / multiple) * multiple
         # Conversations make uneven micro-batches, so a rank may get up to one more than its share.
         tokens = micro * (math.ceil(s.gradient_accumulation_steps / ranks.size) + (self._ragged and ranks.size > 1))
-        chunk = min(micro, s.tile_size // 4, (2**31 - 1) // c.vocab_size)
+        chunk = min(micro, head_chunk(s, c))
         inputs = tokens * c.n_embd * e
 
-        fixed = {"weight slots": 2 * e * largest, "working": _working(c, s, chunk, layouts) + 16 * tokens}
+        fixed = {"weight slots": 2 * e * largest, "working": _working(model.units(c), s, micro, chunk) + 16 * tokens}
         if train:
             tied = layouts["embedding"].size if c.tie_embeddings else 0
             fixed["gradient sums"] = 4 * (2 * largest + tied) + (e * largest // ranks.size if e == 2 else 0)
@@ -163,25 +166,18 @@ class Planner:
                     break
 
 
+def head_chunk(s: Settings, c: model.GPT) -> int:
+    """The most tokens that the head takes at a time. Kernels overflow from 2^31 logits."""
+    return min(s.tile_size // 4, (2**31 - 1) // c.vocab_size)
+
+
 def checkpoint_room(s: Settings, c: model.GPT) -> int:
     """Disk for the last checkpoint, the one being written, and the best weights."""
     return model.parameters(c) * (24 + (0 if s.always_save_checkpoint else s.torch_dtype.itemsize))
 
 
-def _working(c: model.GPT, s: Settings, chunk: int, layouts: dict[str, Layout]) -> int:
-    """The most that one template holds in backward: its activations, their gradients and its weights' gradients.
-
-    The counts are those of model.py run eagerly; `bench.py plan` checks them against the real step.
-    """
-    e, micro = s.torch_dtype.itemsize, s.batch_size * s.block_size
-    C, Q, KV, table = c.n_embd, c.n_head * c.head_dim, c.n_kv_head * c.head_dim, c.vocab_size * c.n_embd
-    kept = e * (2 * Q + 2 * KV + 7 * C) + 4 * C * (e == 2) + 2 * C * (c.dropout > 0) + (4 + e) * (Q + KV) * c.qk_norm
-    per_token = kept + max(6 * e * c.n_hidden, 20 * C)  # the MLP's backward, or that of a norm, which works in fp32
-    weights = max(layout.size for name, layout in layouts.items() if name.startswith("block"))
-    block = micro * per_token + e * (weights if s.compile else C * max(c.n_hidden, Q))  # eagerly, one at a time
-    if c.tile:  # whole rows of what crosses attention, the kernel's fp32 sums for one key head, and a tile of the rest
-        whole = e * (2 * C + 4 * Q + 3 * KV) + 4 * Q // c.n_kv_head
-        block = micro * whole + min(micro, c.tile) * per_token + (4 + e) * weights
-    head = chunk * (12 * c.vocab_size + 24 * C) + e * table
-    embedding = (4 + e) * table + 12 * micro * C
-    return max(block, head, 0 if s.eval_only else embedding)
+def _working(units: list[model.Unit], s: Settings, micro: int, chunk: int) -> int:
+    """The most that one template holds. The last takes a chunk of a micro-batch at a time."""
+    load = Load(micro, s.block_size, s.torch_dtype.itemsize, bool(s.compile))
+    *body, head = units
+    return max(head.costs(load._replace(tokens=chunk)).working, *(unit.costs(load).working for unit in body))

@@ -91,6 +91,11 @@ class Settings:
     def rows(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
 
+    @property
+    def length_multiple(self) -> int:
+        """Conversations are padded to a multiple of this. Inductor compiles again where 8 does not divide a length."""
+        return 8 if self.compile else 1
+
 
 def read(argv: list[str], kind: Any = Settings) -> tuple[Any, dict[str, Any]]:
     """The settings, as a `kind` (which may add some of its own), and those of them that the user gave."""

@@ -1,6 +1,7 @@
 """Token files to micro-batches. Rows are read as they are needed, so memory does not grow with the files."""
 
 import hashlib
+import math
 import os
 import sys
 import sysconfig
@@ -89,23 +90,30 @@ class Rows(NamedTuple):
         """How many (query, earlier key) pairs causal attention works on."""
         return sum(len(x) ** 2 / 2 for x, _ in self.rows)
 
-    def batches(self, batch_size: int, rank: int = 0, ranks: int = 1) -> list[Batch]:
+    def batches(self, batch_size: int, rank: int = 0, ranks: int = 1, multiple: int = 1) -> list[Batch]:
         """This rank's micro-batches: rectangles of rows of about one length, of at most batch_size full rows' tokens.
 
-        Padding is on the right, where causal attention keeps it from every real token, so no mask is needed.
+        Lengths are rounded up to a `multiple`. Padding is on the right, where causal attention keeps it from every
+        real token, so no mask is needed.
         """
+
+        def rounded(length: int) -> int:
+            return math.ceil(length / multiple) * multiple
+
         groups: list[list[tuple[np.ndarray, np.ndarray]]] = []
-        real = 0
+        needed = 0
         for row in sorted(self.rows, key=lambda row: -len(row[0])):
-            padded = (len(groups[-1]) + 1) * len(groups[-1][0][0]) if groups else 0
-            if not groups or padded > batch_size * self.block_size or real + len(row[0]) < _REAL * padded:
+            length = rounded(len(row[0]))
+            padded = (len(groups[-1]) + 1) * rounded(len(groups[-1][0][0])) if groups else 0
+            if not groups or padded > batch_size * rounded(self.block_size) or needed + length < _REAL * padded:
                 groups.append([])
-                real = 0
+                needed = 0
             groups[-1].append(row)
-            real += len(row[0])
+            needed += length
         ours, loads = [], [0] * ranks
         for number, group in enumerate(groups):
-            shape, taker = (len(group), len(group[0][0])), loads.index(min(loads))
+            shape = (len(group), rounded(len(group[0][0])))
+            taker = loads.index(min(loads))
             loads[taker] += shape[0] * shape[1]
             if taker == rank:
                 x, y = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
@@ -128,6 +136,7 @@ class Split:
         if odd or not n:
             raise Refusal(f"{path} is {'not a whole number of ' + meta.dtype + ' ids' if odd else 'empty'}{hint}")
         self.note, self._rows = "", (n - 1) // block_size
+        self.ragged = meta.conversations  # its rows differ in length
         self._spans: np.ndarray | None = None  # each conversation's start and length
         if meta.conversations:
             self._index_conversations(n)

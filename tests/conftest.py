@@ -1,8 +1,11 @@
+import os
+
 import numpy as np
 import pytest
 import torch
 from helpers import TEXT
-from huggingface_hub.constants import HF_HOME
+from huggingface_hub import get_session
+from huggingface_hub.constants import ENDPOINT, HF_HOME
 
 import hub
 from refusal import Refusal
@@ -32,10 +35,20 @@ def tokens(tmp_path):
     return folder
 
 
+def _hub_answers():
+    try:
+        get_session().head(ENDPOINT, timeout=10)
+    except Exception:  # whatever the HTTP client raises when there is no answer
+        return False
+    return True
+
+
 def _from_hub(name, *weights):
     try:
         hub.fetch(name, ["config.json", "generation_config.json", *hub.TOKENIZER_FILES, *weights])
     except Refusal as error:
+        if os.environ.get("CI") or _hub_answers():  # then the fault may be ours
+            raise
         pytest.skip(f"the hub is unreachable: {error}")
     return name
 

@@ -1,6 +1,7 @@
 """The host state's two planes, the kernel, and how the kernel gets built."""
 
 import ctypes
+import mmap
 import os
 import random
 import shutil
@@ -111,6 +112,29 @@ def test_sizes_are_64_bit():
     pointers = (t if t is None else t.data_ptr() for t in (w, None, g, m, v))
     cpu_adam.kernel()(*pointers, 8, 2**32 + 1, 1, 1, 1.0, *AdamW(0.5, weight_decay=1.0))
     assert w.tolist() == [0.5] * 8
+
+
+def test_the_kernel_reaches_past_element_2_to_the_31():
+    """Each plane is one stretch of memory mapped over and over, but for its last, so gigabytes take megabytes."""
+    stretch, libc = 1 << 22, ctypes.CDLL(None)
+    n = 2**31 + stretch
+
+    def plane(dtype, value):
+        tensor, size = host_empty(n, dtype), stretch * dtype.itemsize
+        os.ftruncate(fd := os.memfd_create("stretch"), size)
+        for at in range(tensor.data_ptr(), tensor[-stretch:].data_ptr(), size):
+            shared_and_fixed, read_and_write = mmap.MAP_SHARED | 0x10, mmap.PROT_READ | mmap.PROT_WRITE
+            libc.mmap(ctypes.c_void_p(at), ctypes.c_size_t(size), read_and_write, shared_and_fixed, fd, ctypes.c_long())
+        os.close(fd)
+        tensor[-stretch:] = value
+        return tensor
+
+    hi, lo, g = plane(torch.bfloat16, 1), plane(torch.int16, 0), plane(torch.bfloat16, 2)
+    m, v = plane(torch.float32, 0), plane(torch.float32, 0)
+    rule = AdamW(0.25, weight_decay=1.0)
+    cpu_adam.kernel()(*(t.data_ptr() for t in (hi, lo, g, m, v)), n, n - 8, 1, 2, 1.0, *rule)
+    weights = Planes(hi[-stretch:], lo[-stretch:]).read()
+    torch.testing.assert_close(weights, torch.tensor([0.5] * (stretch - 8) + [0.75] * 8))
 
 
 def test_initial_weights_do_not_depend_on_the_dtype_and_no_block_repeats():

@@ -2,15 +2,22 @@
 
 import json
 import math
+import os
+import time
 from pathlib import Path
 
+import helpers
 import pytest
-from helpers import flags
+from helpers import assert_near, batches_of, flags
 
 import bench
-from benchmarks import gpu_check, step
+import model
+from benchmarks import baselines, gpu_check, isolate, parity, step
 from benchmarks.isolate import Failed, isolated
+from configure import machine
+from device import Device
 from refusal import Refusal
+from resident import Resident
 
 TINY = flags(
     n_layer=2, n_embd=16, n_head=2, n_hidden=32, block_size=16, batch_size=2, rounds=1, device="cpu", threads=1
@@ -65,10 +72,58 @@ def test_the_advised_tokens_hide_the_wait(config, capsys):
     assert figures("predict", *few, enough)["busy"]["compute"] > 0.93 and advised < 65536
 
 
+def test_a_prediction_follows_the_rates_given():
+    def seconds(*words):
+        return figures("predict", "configure/gpt7b.py", "--n_layer=4", "--clip_mode=running", *words)["seconds"]
+
+    usual = seconds()
+    for words in ("--tflops=300", "--device_gbs=500", "--link_gbs=1", "--adam_gbs=5", "--state_dir=s --disk_gbs=1"):
+        assert seconds(*words.split()) > 1.3 * usual, words
+    assert seconds("--state_dir=s", "--disk_gbs=1e4") == usual
+
+
+def test_a_baseline_with_a_chunked_head_and_checkpointing_has_the_plain_gradients():
+    units = model.units(helpers.TINY)
+    tuned = baselines.MixedPrecision(baselines.tuned(units, compile=False, checkpointing=True, chunk=4), Device(), 0)
+    oracle = Resident(units, tuned.weights, Device())
+    assert tuned.backward(*batches_of(0)) == pytest.approx(oracle.backward(*batches_of(0)), rel=1e-6)
+    assert_near(*({name: p.grad for name, p in t.weights.items()} for t in (tuned, oracle)), 2e-6)
+
+
 def test_the_gpu_check_in_its_small_form():
-    assert set(figures("gpu-check", "--device=cpu").values()) == {"ok"}
+    """Without the two parts that compile: tests/test_compiled.py has those."""
+    parts = [name for name in gpu_check._PARTS if name not in ("compiled", "wide")]
+    assert figures("gpu-check", "--device=cpu", f"--parts={','.join(parts)}") == dict.fromkeys(parts, "ok")
     report = Path("gpu-check.md").read_text()
-    assert "says nothing about CUDA" in report and report.count("of their movement") == 7
+    assert "says nothing about CUDA" in report and report.count("of their movement") == 6
+    own_rates = report.splitlines()[-1].split("CONFIG")[1].split()
+    assert figures("predict", "configure/gpt124m.py", *own_rates)["rates"]["tflops"] < 10
+
+
+def test_the_gpu_check_names_its_parts_and_hands_them_the_machine():
+    with pytest.raises(Refusal, match="did you mean parity"):
+        bench.main(["gpu-check", "--parts=party"])
+    with pytest.raises(Refusal, match="did not pass: plan;"):
+        bench.main(["gpu-check", "--device=cpu", "--parts=plan", "--host_memory_gb=0.1"])
+    assert "of host memory" in Path("gpu-check.md").read_text()
+    assert parity.small(bench.Options(device="cpu", threads=7)).threads == 7
+
+
+def test_a_part_that_times_out_leaves_no_process_behind():
+    with pytest.raises(Failed, match="no result"):
+        isolated(os.system, "setsid sh -c 'echo $$ > pid; exec sleep 600' & sleep 600", seconds=8)
+    state = Path("/proc", Path("pid").read_text().strip(), "stat")
+    time.sleep(0.2)
+    assert not state.exists() or state.read_text().split()[2] == "Z"
+
+
+def test_peaks_are_read_where_proc_has_less(tmp_path, monkeypatch):
+    """As under gVisor."""
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    monkeypatch.setattr(
+        isolate, "open", lambda path, *mode: Path(path.replace("clear_", "no/")).open(*mode), raising=False
+    )
+    assert machine.peak_memory() > 0.9 * isolate.reset_peak() > 0
 
 
 def test_the_gpu_check_goes_on_after_a_failed_part(monkeypatch):

@@ -84,6 +84,21 @@ def test_sums_over_tokens_chunks_and_tiles_are_fp32(tile):
     assert_near({n: grads[1][n] for n in kept}, {n: grads[0][n] for n in kept}, 0.03)
 
 
+def test_tiles_replay_their_dropout_masks(monkeypatch):
+    """The oracle draws the same masks, tile by tile, under plain autograd."""
+
+    def plainly(f, tile, w, *xs):
+        pieces = zip(*(x.split(tile // xs[0].size(0), dim=1) for x in xs))
+        return tuple(torch.cat(parts, dim=1) for parts in zip(*(f(w, *piece) for piece in pieces)))
+
+    with engine_of(MODELS["tiles and dropout"]) as engine:
+        resident = Resident(engine.units, tensors(engine.states), engine.device)
+        _, grads = streamed_gradients(engine, *batches_of(0))
+    monkeypatch.setattr(model, "tiled", plainly)
+    resident.backward(*batches_of(0))
+    assert_near(grads, {name: p.grad for name, p in resident.weights.items()}, 2e-6)
+
+
 def test_tiles_change_gradients_by_rounding_at_most():
     with engine_of(replace(TINY, tile=4, qk_norm=True)) as engine:
         check_gradients(engine, *batches_of(0), units=model.units(replace(TINY, qk_norm=True)))

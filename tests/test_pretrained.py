@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -214,6 +215,20 @@ def test_gated_and_unknown_names_and_the_plan_before_any_weights(tokens, monkeyp
         with pytest.raises(Refusal, match=message):
             run(tokens, init_from=name, host_memory_gb=0.1)
     assert not any(name.endswith(".safetensors") for name in asked)
+
+
+def test_the_config_and_the_weights_come_from_one_commit(tokens, monkeypatch):
+    theirs, commits = make(), ["first", "second"]
+
+    def download(name, allow_patterns, revision=None):
+        (folder := Path(revision or commits.pop(0))).mkdir(exist_ok=True)  # main moves on after every look at it
+        for file in (name for name in allow_patterns if Path("source", name).exists()):
+            shutil.copy(Path("source", file), folder)
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_same_logits("a/model", theirs)
+    assert Path("first/model.safetensors").exists() and not Path("second").exists()
 
 
 def test_the_real_smollm2(smollm, capsys):

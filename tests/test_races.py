@@ -4,6 +4,7 @@ import ast
 import contextlib
 import inspect
 import sys
+import threading
 import types
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from helpers import ADAMW, ROOT, TINY, assert_same, batches_of, engine_of, every
 from simulated_gpu import SimulatedGpu, TwoRanks
 
 import stream
+from benchmarks.devices import Serial
 from device import Device, host_empty, wait
 from disk import Scratch
 from refusal import Refusal
@@ -43,7 +45,7 @@ def train(setup, simulated=True, delay_seed=None, kind=stream.Engine):
             stack.enter_context(device.watch())
             options = {k: v for k, v in options.items() if k not in ("c", "kind", "scratch")}
             engine = stack.enter_context(contextlib.closing(kind(engine.units, engine.states, device, **options)))
-        results = [engine.step(*steps[0], ADAMW, 0), engine.loss(steps[2][0]) * 0, engine.step(*steps[1], ADAMW, 1)]
+        results = [engine.step(*steps[0], ADAMW, 0), engine.loss(steps[2][0]), engine.step(*steps[1], ADAMW, 1)]
         results.append(engine.step(*steps[2], ADAMW, 2))
         engine.drain()
         planes = {name: state.weight.clone() for name, state in engine.states.items()}  # as a save would read them
@@ -71,6 +73,28 @@ def test_taking_out_any_wait_is_caught(line, monkeypatch):
     exec("\n".join(lines), vars(mutant))
     gpu, *_ = train(next(iter(SETUPS)), kind=mutant.Engine)
     assert any(fault.startswith("race") for fault in gpu.faults)
+
+
+def test_adam_that_runs_late_clips_by_the_shares_of_its_own_step():
+    """With the running clip, a step's last updates may still be waiting when the step notes its new shares."""
+
+    class LateAdam(Device):
+        stepped = threading.Event()
+
+        def span(self, lane, job, unit):
+            if (lane, unit) == ("adam", "block0"):  # the ring of gradients lets backward end without this one
+                assert self.stepped.wait(60)
+            return super().span(lane, job, unit)
+
+    results = []
+    for device in (Serial(), LateAdam()):
+        with engine_of(device=device, grad_clip=0.1, clip_mode="running") as engine:
+            engine.step(*batches_of(0), ADAMW)
+            if isinstance(device, LateAdam):
+                device.stepped.set()
+            engine.drain()
+            results.append(everything(engine.states))
+    assert_same(*results)
 
 
 def test_the_simulator_reports_each_kind_of_fault():

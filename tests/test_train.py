@@ -77,6 +77,8 @@ def test_wandb_gets_every_step_and_one_run_across_a_resume(tokens, monkeypatch):
 
     for name, value in (("MODE", "offline"), ("ERROR_REPORTING", "false"), ("SILENT", "true")):
         monkeypatch.setenv(f"WANDB_{name}", value)
+    steps, real = [], wandb.Run.log
+    monkeypatch.setattr(wandb.Run, "log", lambda self, row, step=None: steps.append(step) or real(self, row, step))
     run(tokens, wandb_log=True, max_iters=3)
     run(tokens, wandb_log=True)
     wandb.teardown()
@@ -84,6 +86,7 @@ def test_wandb_gets_every_step_and_one_run_across_a_resume(tokens, monkeypatch):
     assert len({file.name for file in files}) == 1
     recorded = b"".join(file.read_bytes() for file in files)
     assert all(repr(loss).encode() in recorded for loss in log(key="loss"))
+    assert set(steps) == {None}  # the server drops a row whose step it has seen, as it has after a crash
 
 
 def test_non_finite_steps_are_skipped_logged_and_end_the_run(tokens, capsys):

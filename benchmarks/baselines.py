@@ -1,0 +1,82 @@
+"""The baselines get what nanomega gives itself: compiled templates, a head in chunks, and no needless product."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from device import Device
+from model import Unit, Weights
+from replay import Runner
+from resident import Resident
+from stream import Batch
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """The loss, with its gradients worked out there and then, so that only one chunk's logits ever exist."""
+
+    @staticmethod
+    def forward(ctx: Any, runner: Runner, head: Unit, chunk: int, x: Tensor, y: Tensor, *weights: Tensor) -> Tensor:
+        w = {name: t.detach() for name, t in zip(head.shapes, weights)}
+        sums = {name: torch.zeros_like(t, dtype=torch.float32) for name, t in w.items()}
+        one = torch.ones((), device=x.device)
+        chunks = [runner.backward(head, w, sums, one, (), *pair) for pair in zip(x.split(chunk), y.split(chunk))]
+        ctx.gradients = [torch.cat([dx for dx, _ in chunks]), *sums.values()]
+        return torch.stack([loss for _, loss in chunks]).sum()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        dx, *dw = (gradient.mul_(dy) for gradient in vars(ctx).pop("gradients"))
+        return None, None, None, dx, None, *dw
+
+
+def tuned(units: list[Unit], compile: bool, checkpointing: bool, chunk: int) -> list[Unit]:
+    """The same units, with those things built into their templates."""
+    embedding, *blocks, head = units
+    runner = Runner(compile)
+    whole_head = torch.compile(head.template) if compile else head.template
+
+    def block_template(unit: Unit) -> Callable[..., Tensor]:
+        # Inside the compiled graph, checkpointing leaves the last product out. Around it, all would be recomputed.
+        template = partial(checkpoint, unit.template, use_reentrant=False) if checkpointing else unit.template
+        return torch.compile(template) if compile and unit.compilable else template
+
+    def head_template(w: Weights, x: Tensor, y: Tensor) -> Tensor:
+        if len(x) <= chunk:
+            return whole_head(w, x, y)
+        return _ChunkedHead.apply(runner, head, chunk, x, y, *(w[name] for name in head.shapes))
+
+    templates = {unit.template: block_template(unit) for unit in blocks}
+    blocks = [replace(unit, template=templates[unit.template]) for unit in blocks]
+    return [embedding, *blocks, replace(head, template=head_template)]
+
+
+class MixedPrecision(Resident):
+    """A resident model that casts its weights once a step, and adds each gradient to its fp32 sum as it appears."""
+
+    def __init__(self, units: list[Unit], device: Device, grad_clip: float) -> None:
+        weights = {
+            unit.prefix + name: unit.init(name, torch.Size(shape).numel(), torch.default_generator).view(shape)
+            for unit in units
+            for name, shape in unit.shapes.items()
+        }
+        super().__init__(units, weights, device, grad_clip)
+        self._cast: Weights = {}
+
+    def _weight(self, name: str) -> Tensor:
+        return self._cast[name]
+
+    def backward(self, batches: Sequence[Batch], n_targets: int, key: object = 0) -> float:
+        def add(weight: Tensor, cast: Tensor) -> None:
+            gradient: Any = cast.grad
+            weight.grad = gradient.float() if weight.grad is None else weight.grad.add_(gradient)
+            cast.grad = None
+
+        for name, weight in self.weights.items():
+            self._cast[name] = weight.detach().to(self.device.dtype).requires_grad_()
+            self._cast[name].register_post_accumulate_grad_hook(partial(add, weight))
+        return super().backward(batches, n_targets, key)

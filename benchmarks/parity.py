@@ -1,0 +1,154 @@
+"""The parts of the GPU check that are about values: the engine beside the resident model, on the real kernels."""
+
+import contextlib
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import model
+from benchmarks.options import Options, derived
+from configure import machine
+from cpu_adam import AdamW
+from device import Device
+from gradcheck import streamed_gradients
+from refusal import Refusal
+from resident import Resident, tensors
+from startup import find_origin, open_engine, plan_run
+from stream import Batch
+
+# Two key heads that two query heads share each, with biases: the kernels that a Qwen2 takes.
+SMALL = ["--n_layer=4", "--n_embd=256", "--n_head=4", "--n_kv_head=2", "--qkv_bias", "--block_size=64"]
+SMALL += ["--batch_size=2", "--gradient_accumulation_steps=2", "--compile=False"]
+_NARROW = ["--n_embd=32"]  # for the CPU, where bfloat16 is slow
+_EVEN = [(2, 64), (2, 64)]
+_RAGGED = [(3, 24), (2, 56), (5, 8)]
+_LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (2e-2, 1e-1)}  # of the loss and the norm, and of the weights
+
+
+class _Jittery(Device):
+    """Holds each job's stream up for a few milliseconds. A tiny model would otherwise win every race."""
+
+    @contextlib.contextmanager
+    def span(self, lane: str, job: str, unit: str) -> Iterator[None]:
+        seconds = random.choice((0, 0.001, 0.005))
+        if self.cuda and lane != "adam":
+            self.cuda._sleep(int(seconds * 1.5e9))  # in clock cycles
+        else:
+            time.sleep(seconds)
+        yield
+
+
+def small(o: Options, *words: str) -> Options:
+    return derived(o, *SMALL, *([] if o.on_gpu else _NARROW), *words)
+
+
+def _batches(shapes: list[tuple[int, int]], seed: int) -> tuple[list[Batch], int]:
+    generator = torch.Generator().manual_seed(seed)
+    pairs = [torch.randint(256, (2, *shape), generator=generator) for shape in shapes]
+    return [Batch(x, y, i) for i, (x, y) in enumerate(pairs)], sum(y.numel() for _, y in pairs)
+
+
+def _graphs() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def _distance(a: model.Weights, b: model.Weights) -> float:
+    return torch.cat([(a[name].detach().cpu() - b[name]).flatten() for name in b]).norm().item()
+
+
+def _five_steps(s: Options, spill: int = 0, ragged: bool = False) -> None:
+    """Beside the resident model, which is never compiled."""
+    origin = replace(find_origin(s, {}), ragged=ragged)
+    device = _Jittery(str(s.device), s.torch_dtype)
+    plan = replace(plan_run(s, origin, device.ranks, show=False), spill=spill)
+    errors = []
+    with open_engine(s, origin, plan, device) as engine:
+        start = tensors(engine.states)
+        resident = Resident(engine.units, start, device, s.grad_clip)
+        for key in range(5):
+            step = (*_batches(_RAGGED if ragged else _EVEN, key), AdamW(1e-3, weight_decay=0.1), key)
+            errors += [abs(ours / theirs - 1) for ours, theirs in zip(engine.step(*step), resident.step(*step))]
+        engine.drain()
+        got = tensors(engine.states)
+    worst = float(np.max(errors))
+    off = _distance(resident.weights, got) / max(_distance(start, got), 1e-30)
+    print(
+        f"{s.dtype}, {s.clip_mode} clip, compile={s.compile}, ragged={ragged}, spill={spill}, "
+        f"tile={origin.shape.tile}, state_dir={bool(s.state_dir)}: "
+        f"loss and norm off by {worst:.1e}, weights by {off:.1e} of their movement"
+    )
+    limits = _LIMITS[str(s.dtype)]
+    if not (worst < limits[0] and off < limits[1]):
+        raise Refusal(f"the errors are over their limits, {limits}")
+
+
+def eager(o: Options) -> None:
+    """The running clip is exact while it does not act, so its limit is high."""
+    for dtype in ("float32", "bfloat16"):
+        for clip in (["--grad_clip=0.5"], ["--clip_mode=running", "--grad_clip=1000", "--tie_embeddings"]):
+            _five_steps(small(o, f"--dtype={dtype}", "--dropout=0.1", *clip))
+
+
+def scaling(o: Options) -> None:
+    _five_steps(small(o, "--tile_size=16"), spill=2)
+    if machine.file_system(Path()) in machine.RAM_BACKED:
+        print("state_dir was not checked, as this folder is in RAM")
+        return
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        _five_steps(small(o, "--grad_clip=0", f"--state_dir={folder}"))
+
+
+def compiled(o: Options) -> None:
+    """Rows of varied length, as conversations have, through one graph for each template and direction."""
+    _five_steps(small(o, "--compile=True", "--dropout=0.1", "--qk_norm"), ragged=True)
+    print(f"{_graphs()} graphs were compiled")
+    if not _graphs():
+        raise Refusal("nothing was compiled; is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?")
+
+
+def wide(o: Options) -> None:
+    """One block of gpt7b.py, compiled against eager. At this size, other kernels are chosen than for a tiny model."""
+    words = ["configure/gpt7b.py", "--n_layer=1", "--vocab_size=32000", "--gradient_accumulation_steps=2"]
+    s = derived(o, *words) if o.on_gpu else small(o, "--n_layer=1")
+    results = []
+    for s in (replace(s, compile=False), replace(s, compile=True)):  # noqa: B020
+        origin, device = find_origin(s, {}), Device(str(s.device), s.torch_dtype)
+        with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
+            results.append(streamed_gradients(engine, *_batches([(s.batch_size, s.block_size)] * 2, 0)))
+    (loss, wanted), (compiled_loss, got) = results
+    floor = 1e-3 * max(g.norm() for g in wanted.values())  # a key's bias has a gradient that is mostly rounding
+    errors = {name: float((got[name] - g).norm() / max(g.norm(), floor)) for name, g in wanted.items()}
+    errors["the loss"] = abs(compiled_loss / loss - 1)
+    print(f"width {s.n_embd}, {s.dtype}: compiled and eager differ by at most {np.max([*errors.values()]):.1e}")
+    if wrong := [name for name, error in errors.items() if not error < _LIMITS[str(s.dtype)][1] / 2]:
+        raise Refusal(f"the errors are over their limits in {', '.join(wrong)}")
+
+
+def ranks(o: Options) -> None:
+    """Two ranks against one: on two GPUs if there are two, else on the CPU."""
+    where = "cuda" if o.on_gpu and torch.cuda.device_count() > 1 else "cpu"
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
+    losses = []
+    with tempfile.TemporaryDirectory() as folder:
+        np.random.default_rng(0).integers(256, size=4096, dtype=np.uint16).tofile(f"{folder}/train.bin")
+        words = [*SMALL, *_NARROW, f"--device={where}", "--dtype=float32", f"--dataset={folder}", f"--out_dir={folder}"]
+        words += ["--vocab_size=256", "--max_iters=4", "--eval_iters=0", "--save=False", "--threads=1"]
+        for launcher in ([], torchrun):
+            command = [sys.executable, *launcher, str(Path(__file__).parent.parent / "train.py"), *words]
+            ran = subprocess.run(command, capture_output=True, text=True)
+            if ran.returncode:
+                raise Refusal(ran.stderr[-600:])
+            losses.append([json.loads(line)["loss"] for line in Path(folder, "log.jsonl").read_text().splitlines()])
+    worst = np.abs(np.diff(losses, axis=0)).max()
+    print(f"2 ranks on {where}: losses off by {worst:.1e}")
+    if not worst < 1e-4:
+        raise Refusal("two ranks differ from one")

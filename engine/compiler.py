@@ -1,0 +1,63 @@
+"""How Inductor is set up, and one rewrite of its graphs: a weight's gradient goes straight into its fp32 sum.
+
+Left alone, the product writes the gradient in bfloat16, and a second kernel reads it back to add it. cuBLAS can add
+as it multiplies, which saves 4 bytes a parameter in every micro-batch and hides the other 8 behind the product.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import Graph, Node
+
+aten = torch.ops.aten
+
+
+def options(ragged: bool) -> dict[str, Any]:
+    """For `torch.compile`. `ragged` says that one graph must serve rows of any length."""
+    config.fallback_random = True  # or two graphs of one template would draw different dropout masks
+    torch._dynamo.config.recompile_limit = 64  # every template counts against one limit
+    chosen = {
+        "triton.autotune_pointwise": False,  # tuning would copy the fp32 sums, for which there is no room
+        "post_grad_custom_post_pass": _FuseSums(),
+    }
+    if ragged:
+        chosen["triton.mix_order_reduction"] = False  # it compiles again on either side of two sizes
+    return chosen
+
+
+@torch.library.custom_op("nanomega::add_product", mutates_args=["total"], tags=[torch.Tag.flexible_layout])
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b)
+    elif total.is_cuda:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:  # the CPU has no product with a wider result
+        total += a @ b
+
+
+def _only_use_of(node: Any, *operators: Any) -> bool:
+    return isinstance(node, Node) and node.target in operators and len(node.users) == 1 and not node.kwargs
+
+
+class _FuseSums(CustomGraphPass):
+    """`total.copy_(total + a @ b)` becomes `add_product(total, a, b)`, where nothing else reads the total."""
+
+    def __call__(self, graph: Graph) -> None:
+        for store in graph.find_nodes(op="call_function", target=aten.copy_.default):
+            total, addition = store.args[:2]
+            if not _only_use_of(addition, aten.add.Tensor) or total.users.keys() != {addition, store}:
+                continue
+            first, product = addition.args
+            if first is total and _only_use_of(product, aten.mm.default):
+                with graph.inserting_before(product):
+                    fused = graph.call_function(torch.ops.nanomega.add_product.default, (total, *product.args))
+                fused.meta["val"] = None
+                for node in (store, addition, product):
+                    graph.erase_node(node)
+
+    def uuid(self) -> bytes:
+        """Cached graphs are good for as long as this file stays as it is."""
+        return get_hash_for_files((__file__,))

@@ -1,0 +1,124 @@
+"""train.py under observation, on the null GPU:  probe.py FIGURES.json [train.py's words]
+
+The host state is never touched, so any size runs here: it is mapped without a reservation, and filling it and Adam
+are left out. All that the device sees is real.
+"""
+
+import contextlib
+import json
+import mmap
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import torch
+from null_gpu import counter
+from torch._inductor import config
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+import cpu_adam
+import model
+import replay
+import startup
+import state
+import train
+from benchmarks.memory import tensor_bytes
+from device import Device
+from layers.costs import Load
+
+MAP_NORESERVE = 0x4000
+SWITCHES = {"--count-bytes", "--dynamo-only"} & set(sys.argv)  # the second leaves Inductor out, to save time
+figures = {"steps": [], "kernels": [], "inlined_rotation": False}
+layer_syncs, graphs = Counter(), Counter()
+
+
+def graphs_so_far():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@contextlib.contextmanager
+def span(self, lane, job, unit):
+    """Counts the waits of the compute thread inside a layer. Compiling waits too, as it times its kernels."""
+    before = counter("syncs")
+    yield
+    if lane == "compute":
+        layer_syncs[f"{job} {unit}"] += counter("syncs") - before
+
+
+def counting_graphs(compile):
+    """torch.compile, counting the graphs of each template in each of the runner's functions."""
+
+    def counted(function, **options):
+        if "--dynamo-only" in SWITCHES:
+            options |= {"backend": "eager", "options": None}
+        compiled = compile(function, **options)
+
+        def call(template, *args):
+            before = graphs_so_far()
+            result = compiled(template, *args)
+            graphs[f"{function.__name__} {template.func.__name__} {id(template)}"] += graphs_so_far() - before
+            return result
+
+        return call
+
+    return counted
+
+
+def note_kernels(nodes):
+    """The bytes that each of a graph's own kernels reads and writes. Matrix products and attention are not its own."""
+    own = [node for node in nodes if not node.is_extern()]
+    figures["kernels"].append([node.get_read_write_buffers_sizes() for node in own])
+    operations = {str(origin.target) for node in own for part in node.get_nodes() for origin in part.node.get_origins()}
+    figures["inlined_rotation"] |= "aten.cos.default" in operations
+    return nodes
+
+
+def watched(train_step):
+    def step(*args):
+        layer_syncs.clear()
+        names = ("launches", "matrix_flop", "attention_calls")
+        before = {name: counter(name) for name in names} | {"graphs": graphs_so_far()}
+        row = train_step(*args)
+        after = {name: counter(name) for name in names} | {"graphs": graphs_so_far()}
+        figures["steps"].append({name: after[name] - before[name] for name in after} | {"syncs": +layer_syncs})
+        return row
+
+    return step
+
+
+def noting_the_plan(open_engine):
+    def opened(s, origin, plan, device):
+        figures.update(planned=tensor_bytes(plan), budget=sum(plan.device.values()))
+        block = model.units(origin.shape)[1].costs(Load(s.batch_size * s.block_size, s.block_size, compiled=True))
+        figures["charged"] = [block.forward_traffic, block.backward_traffic]
+        return open_engine(s, origin, plan, device)
+
+    return opened
+
+
+def main(output, *words):
+    with contextlib.ExitStack() as stack:
+        for owner, name, stand_in in [
+            (mmap, "MAP_PRIVATE", mmap.MAP_PRIVATE | MAP_NORESERVE),
+            (state, "initialise", lambda *_: None),
+            (cpu_adam, "update", lambda *_: None),
+            (Device, "span", span),
+            (replay.torch, "compile", counting_graphs(torch.compile)),
+            (train, "train_step", watched(train.train_step)),
+            (startup, "open_engine", noting_the_plan(startup.open_engine)),
+        ]:
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
+        if "--count-bytes" in SWITCHES:  # a cached graph is never scheduled
+            stack.enter_context(config.patch(_post_fusion_custom_pass=note_kernels, force_disable_caches=True))
+        train.main([word for word in words if word not in SWITCHES])
+    figures["graphs"] = graphs
+    figures["peak"] = torch.cuda.max_memory_allocated()
+    figures["reserved"] = torch.cuda.max_memory_reserved()
+    figures["widest_batched_product"] = counter("widest_batched_product")
+    Path(output).write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
