@@ -1,5 +1,10 @@
 """Measures nanomega, on train.py's own step and settings. `python bench.py --help` lists the modes."""
 
+from refusal import Refusal, quit_on_ctrl_c, run_command
+
+if __name__ == "__main__":
+    quit_on_ctrl_c()
+
 import json
 from pathlib import Path
 
@@ -7,7 +12,6 @@ from benchmarks import adam, gpu_check, memory, predict, preparation, step, stor
 from benchmarks.options import Options
 from configure import settings
 from ranks import Ranks
-from refusal import Refusal, run_command
 
 _MODES = {
     "sweep": step.sweep,

@@ -3,6 +3,11 @@
 python gradcheck.py [CONFIG.py ...] [--key=value ...]      train.py's settings; the model must fit twice over
 """
 
+from refusal import quit_on_ctrl_c, run_command
+
+if __name__ == "__main__":
+    quit_on_ctrl_c()
+
 import sys
 from unittest import mock
 
@@ -11,7 +16,6 @@ import torch
 import cpu_adam
 from configure import settings
 from device import Device
-from refusal import run_command
 from resident import Resident, tensors
 from startup import find_origin, open_engine, plan_run
 from state import HostState

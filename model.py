@@ -112,12 +112,9 @@ def _block_costs(c: GPT, shapes: Shapes, load: Load) -> Costs:
     n, e = load.tokens, load.itemsize
     weights = sum(math.prod(shape) for shape in shapes.values() if len(shape) > 1)
     masks = 2 * C * (c.dropout > 0)
-    if load.compiled and not c.tile:  # SwiGLU's backward reads three arrays and writes three
-        working = n * (e * (2 * Q + 2 * KV + 4 * C + 6 * F) + masks + e * (Q + KV) * c.qk_norm)
-    else:
-        saved = e * (2 * Q + 2 * KV + 7 * C) + 4 * C * (e == 2) + masks + (4 + e) * (Q + KV) * c.qk_norm
-        per_token = saved + max(6 * e * F, 20 * C)
-        working = n * per_token + e * C * max(F, Q)
+    saved = e * (2 * Q + 2 * KV + 7 * C) + 4 * C * (e == 2) + masks + (4 + e) * (Q + KV) * c.qk_norm
+    per_token = saved + max(6 * e * F, 20 * C)
+    working = n * per_token + e * C * max(F, Q)
     if c.tile:
         whole = e * (2 * C + 4 * Q + 3 * KV) + 4 * Q // c.n_kv_head
         working = n * whole + min(n, c.tile) * per_token + (4 + e) * weights
@@ -153,13 +150,10 @@ def _head(c: GPT, w: Weights, x: Tensor, targets: Tensor) -> Tensor:  # (N, C), 
 
 def _head_costs(c: GPT, load: Load) -> Costs:
     n, e, table = load.tokens, load.itemsize, c.vocab_size * c.n_embd
-    # Compiled, there are the logits and their gradient. Eagerly, log-softmax and two gradients are fp32.
-    per_logit = 2 * e if load.compiled else 12
-    gradient = 0 if load.compiled else e * table
     return Costs(
         products=2 * n * table,
-        working=n * (per_logit * c.vocab_size + 24 * c.n_embd) + gradient,
-        backward_traffic=n * per_logit * c.vocab_size * (1 if load.compiled else 3),
+        working=n * (12 * c.vocab_size + 24 * c.n_embd) + e * table,  # log-softmax and two gradients, in fp32
+        backward_traffic=n * c.vocab_size * (2 * e if load.compiled else 36),
     )
 
 

@@ -27,6 +27,13 @@ class Ranks:
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # ranks that share this host
 
+    @classmethod
+    def alone(cls) -> "Ranks":
+        """This process by itself, whatever job it is part of."""
+        ranks = cls()
+        ranks.rank, ranks.size = 0, 1
+        return ranks
+
     def connect(self, device: torch.device) -> None:
         if self.size > 1:
             backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)

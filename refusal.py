@@ -1,6 +1,8 @@
 """How a command ends on bad input: one message that names the cause, and no traceback."""
 
 import difflib
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterable
 
@@ -15,10 +17,23 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
+def quit_on_ctrl_c() -> None:
+    """For a script's first lines: an interrupt inside torch's slow import would end in a traceback, or a crash."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _quit)
+
+
+def _quit(*_: object) -> None:
+    os.write(2, b"interrupted\n")
+    os._exit(130)
+
+
 def run_command(main: Callable[[list[str]], object]) -> None:
     for stream in (sys.stdout, sys.stderr):  # any text can be shown, in any locale, and at once through a pipe
         stream.reconfigure(errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     try:
+        if signal.getsignal(signal.SIGINT) is _quit:  # from here on, there are things to clean up
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         main(sys.argv[1:])
     except (Refusal, OSError) as error:
         sys.exit(f"error: {error}")

@@ -1,10 +1,11 @@
 """Tells how a run is going: a progress bar or plain lines, log.jsonl, and wandb when asked."""
 
-import json
+import contextlib
 import math
-import os
 import sys
+import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +13,8 @@ from tqdm import tqdm
 
 from device import Span
 from refusal import Refusal
-from startup import Run
+from runs.log import Log
+from runs.run import Run
 
 _PROFILED = range(4, 7)  # the steps of this process that are timed lane by lane, once compiling is over
 
@@ -56,21 +58,21 @@ class Report:
         if not self._silent:
             self._wandb = self._start_wandb() if s.wandb_log else None
             self._log = self._open_log()
+        if run.resumed and s.eval_only:
+            self.say(f"evaluating {run.out.latest} at step {run.progress.iter}")
+        elif run.resumed:
+            nothing_left = "; the run is complete, so raise max_iters or epochs to train on" * run.finished
+            self.say(f"resuming from {run.out.latest} at step {run.progress.iter}{nothing_left}")
+        self._step_ended = time.perf_counter()
 
-    def _open_log(self) -> Any:
-        """A resumed run keeps the lines up to its checkpoint, since it will write the rest again."""
-        path, progress, keep = self._run.out.path / "log.jsonl", self._run.progress, 0
-        log = open(path, "a+b", buffering=0)  # noqa: SIM115
-        if not self._run.s.eval_only:
-            for line in path.read_bytes().splitlines(keepends=True) if self._run.resumed else ():
-                try:
-                    row = json.loads(line)
-                    if row["iter"] > (progress.evaluated if "val_loss" in row else progress.iter):
-                        break
-                except (ValueError, KeyError, TypeError):  # cut short by a kill
-                    break
-                keep += len(line)
-            log.truncate(keep)
+    def _open_log(self) -> Log:
+        run, log = self._run, Log(self._run.out.path)
+        if run.s.eval_only:
+            return log
+        if run.resumed:
+            log.rewind(run.progress)
+        else:
+            log.begin(replaced_run=run.out.run_id())
         return log
 
     def _start_wandb(self) -> Any:
@@ -93,21 +95,50 @@ class Report:
 
     def record(self, **row: Any) -> None:
         if not self._silent:
-            row = {key: value if math.isfinite(value) else None for key, value in row.items()}  # JSON has no NaN
-            try:
-                self._log.write(json.dumps(row).encode() + b"\n")
-            except OSError as error:
-                self.say(f"log.jsonl could not be written: {error}", warning=True)
+            with self._warning_of("log.jsonl could not be written"):
+                self._log.write(row)
             if self._wandb:
-                self._wandb.log(row)
+                with self._warning_of("wandb did not take a line", Exception):  # its errors have no common base
+                    self._wandb.log({key: value if math.isfinite(value) else None for key, value in row.items()})
 
     def sync(self) -> None:
         """Before a checkpoint: the lines that it will keep must outlive a power cut too."""
         if not self._silent:
-            os.fsync(self._log.fileno())
+            with self._warning_of("log.jsonl could not be written"):
+                self._log.sync()
+
+    def saved(self) -> None:
+        if not self._silent:
+            with self._warning_of("the log of the overwritten run could not be removed"):
+                self._log.forget_replaced()
+
+    def move_log(self) -> None:
+        if not self._silent:
+            self._log.move(self._run.out.path)
+
+    @contextlib.contextmanager
+    def _warning_of(self, failure: str, kind: type[Exception] = OSError) -> Iterator[None]:
+        """No failure to report is worth a run."""
+        try:
+            yield
+        except kind as error:
+            self.say(f"{failure}: {error}", warning=True)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time that does not count towards the next step."""
+        started = time.perf_counter()
+        yield
+        self._step_ended += time.perf_counter() - started
+
+    def evaluation(self, val_loss: float) -> None:
+        self.record(iter=self._run.progress.iter, val_loss=val_loss)
+        self.say(f"step {self._run.progress.iter}: validation loss {val_loss:.4f}")
 
     def step(self, flops: float, **row: Any) -> None:
         s, skipped = self._run.s, not math.isfinite(row["grad_norm"])
+        started, self._step_ended = self._step_ended, time.perf_counter()
+        row.setdefault("seconds", self._step_ended - started)
         self.record(**row, **({"skipped": True} if skipped else {}))
         if skipped:
             self.say(f"step {row['iter']}: a non-finite loss or gradient was skipped", warning=True)

@@ -1,5 +1,10 @@
 """Text from a model folder or a hub name. The weights alone are loaded, and they stream through the same engine."""
 
+from refusal import Refusal, quit_on_ctrl_c, run_command
+
+if __name__ == "__main__":
+    quit_on_ctrl_c()
+
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +23,8 @@ from configure.settings import Settings, follow_device, for_run
 from data import tokenizer
 from data.chat import Chat
 from device import Device
-from refusal import Refusal, run_command
+from ranks import Ranks
+from runs.outdir import OutDir
 from startup import Origin, open_engine, plan_run
 from stream import Engine
 
@@ -76,7 +82,8 @@ def main(argv: list[str]) -> None:
     o = Options(**values(Options, argv))
     if o.system and not o.chat:
         raise Refusal("--system needs --chat=True")
-    folder = Folder(str(Path(o.out_dir).absolute() / "latest") if o.init_from == "resume" else o.init_from)
+    out = OutDir(str(Path(o.out_dir).expanduser().absolute()), Ranks())
+    folder = Folder(str(out.newest() or out.latest) if o.init_from == "resume" else o.init_from)
     if not o.tokenizer and not tokenizer.present(folder.files):
         raise Refusal(f"{folder.name} has no tokenizer; name one with --tokenizer (nanoGPT's token files use gpt2)")
     codec = tokenizer.load(tokenizer.fetch(o.tokenizer or str(folder.path)))

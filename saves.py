@@ -1,127 +1,162 @@
-"""A run's `out_dir`: its lock, its checkpoints, and the links `latest` and `best`.
+"""When a run saves, and when it stops: after evaluations, by the clock, at the end, and on signals.
 
-A checkpoint is written into a folder of its own, and a link moves to it only once it is whole and synced. So
-a kill at any moment leaves the last one, and perhaps a folder that nothing points at, which the next run removes.
+A run that has gone bad does not replace its checkpoint. runs/outdir.py has how a checkpoint is written.
 """
 
 import contextlib
-import fcntl
+import math
 import os
-import re
-import secrets
-import shutil
+import shlex
+import signal
 import time
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from functools import partial
+from typing import Protocol
 
-import checkpoint
-import hub
-from configure import machine
-from configure.plan import gb
-from ranks import Ranks
+from checkpoint import STATE, NotFinite
 from refusal import Refusal
-from stream import Engine
+from runs import terminal
+from runs.health import Health
+from runs.outdir import OutDir, Progress, manifest_of
+from runs.resuming import restore
+from runs.run import Run
 
-_LINKS = ("best", "latest")
-_OURS = re.compile(r"step-\d+-[0-9a-f]{8}")
-_OPTIMIZER = (checkpoint.STATE, "optimizer/*.state")
-_WEIGHTS = ("config.json", checkpoint.INDEX, "model-*.safetensors", *checkpoint.SIDE_FILES)
+__all__ = ["OutDir", "Progress", "Saver", "restore"]
 
-
-@dataclass
-class Progress:
-    """How far a run has come. With the host state, this is all that resuming needs."""
-
-    init_from: str
-    wandb_id: str
-    iter: int = 0  # steps taken
-    rows: int = 0  # rows of training data used
-    evaluated: int = -1  # the last step to be evaluated
-    best_val_loss: float | None = None
-    bad_steps: int = 0  # non-finite steps in a row
+_PATIENCE = 10  # non-finite steps in a row that end a run
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
-class OutDir:
-    def __init__(self, path: str, ranks: Ranks) -> None:
-        self.path, self._ranks = Path(path).expanduser(), ranks
-        self.latest = self.path / "latest"
+class _Reporter(Protocol):
+    def say(self, text: str, warning: bool = False) -> None: ...
+    def sync(self) -> None: ...
+    def saved(self) -> None: ...
+    def move_log(self) -> None: ...
 
-    def lock(self, stack: contextlib.ExitStack) -> None:
-        """Keep other runs out until `stack` closes. The system drops the lock of a process that dies."""
+
+class Saver:
+    """The loop tells it of every step and evaluation. All ranks come to the same decisions."""
+
+    def __init__(self, run: Run, report: _Reporter) -> None:
+        self.stopped_by = 0  # the signal that ends the run early
+        self._run, self._report, self._health = run, report, Health(run)
+        self._signals: list[int] = []
+        self._first_step = run.progress.iter
+        self._saved_step = run.progress.iter if run.resumed or run.s.max_iters else -1
+        self._saved_at = time.monotonic()
+        self._due = False
+        self._best = False
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Each asks for a checkpoint and an exit once this step is over. A second Ctrl-C quits at once."""
+
+        def note(number: int, _: object) -> None:
+            at_once = not self._run.s.save or (number == signal.SIGINT and number in self._signals)
+            self._signals.append(number)
+            text = "interrupted" if at_once else "saving after this step, then stopping; Ctrl-C again quits at once"
+            with contextlib.suppress(OSError):
+                os.write(2, f"\n{text}\n".encode())
+            if at_once:
+                os._exit(128 + number)
+
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        before = {n: signal.signal(n, note) for n in _SIGNALS if not (under_nohup and n == signal.SIGHUP)}
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(open(self.path / ".lock", "a")), fcntl.LOCK_EX | fcntl.LOCK_NB)  # noqa: SIM115
-        except BlockingIOError:
-            raise Refusal(f"another run is using out_dir {self.path}") from None
-        except OSError as error:
-            if not (self.path / ".lock").exists():  # otherwise it is a file system without locks
-                raise Refusal(f"out_dir {self.path} cannot be written to: {error.strerror}") from None
-
-    def check_room(self, needed: int) -> None:
-        for link in (self.path / name for name in _LINKS):
-            if link.exists() and not link.is_symlink() and not (link / checkpoint.INDEX).exists():
-                raise Refusal(f"{link} is in the way of the link to the checkpoint; move it, or choose another out_dir")
-        used = sum(file.stat().st_size for folder in self._folders() for file in folder.rglob("*") if file.is_file())
-        free = shutil.disk_usage(machine.existing(self.path)).free + used
-        if free < needed:
-            raise Refusal(
-                f"too little disk in {self.path}: checkpoints need {gb(needed)}, and {gb(free)} is free; "
-                "choose another out_dir, or --save=False"
-            )
-
-    def tidy(self, overwrite: bool = False) -> None:
-        """Remove what no link leads to. Only files that nanomega wrote are touched."""
-        for link in (self.path / name for name in reversed(_LINKS)):
-            if link.is_dir() and not link.is_symlink():  # a copy has turned the link into a folder
-                link.rename(folder := self.path / f"step-0-{secrets.token_hex(4)}")
-                link.symlink_to(folder.name)
-            if overwrite and link.is_symlink():
-                link.unlink()
-        best, latest = ((self.path / name).resolve() for name in _LINKS)
-        for folder in self._folders():
-            if folder.resolve() != latest:
-                for pattern in _OPTIMIZER if folder.resolve() == best else _OPTIMIZER + _WEIGHTS:
-                    for file in folder.glob(pattern):
-                        file.unlink()
-                for emptied in (folder / "optimizer", folder):
-                    with contextlib.suppress(OSError):
-                        emptied.rmdir()
-
-    def save(self, engine: Engine, progress: Progress, files: hub.Files, best: bool = False) -> str:
-        """Write a checkpoint, and say how it went. If this raises, the last one is still whole."""
-        engine.drain()
-        ranks, started = self._ranks, time.perf_counter()
-        folder = self.path / f"step-{progress.iter}-{ranks.agree(secrets.token_hex(4))[0]}"
-        steps = {name: state.step for name, state in engine.states.items()}
-        state = {"format": checkpoint.FORMAT, "progress": asdict(progress), "steps": steps, "shares": engine.shares}
-
-        def link() -> None:
-            for name in _LINKS if best else ["latest"]:
-                (fresh := self.path / ".link").unlink(missing_ok=True)
-                fresh.symlink_to(folder.name)
-                os.replace(fresh, self.path / name)
-            checkpoint.sync(self.path)
-
-        try:
-            checkpoint.write(folder, engine.states, files | {checkpoint.STATE: hub.to_json(state)}, ranks)
-            ranks.together(link, everyone=False)
+            yield
         finally:
-            if ranks.rank == 0:
-                self.tidy()
-        size = 12 * sum(state.layout.size for state in engine.states.values())
-        return f"saved step {progress.iter} to {self.latest}: {gb(size)} in {time.perf_counter() - started:.1f} s"
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
-    def _folders(self) -> list[Path]:
-        return [p for p in self.path.glob("step-*") if _OURS.fullmatch(p.name) and p.is_dir() and not p.is_symlink()]
+    def stepped(self, row: dict) -> None:
+        progress = self._run.progress
+        self._health.stepped(row, first_row=progress.rows - self._run.s.rows)
+        progress.bad_steps = 0 if math.isfinite(row["grad_norm"]) else progress.bad_steps + 1
+        if progress.bad_steps >= _PATIENCE:
+            raise Refusal(f"the loss or gradient was non-finite {_PATIENCE} steps in a row. {self._way_back()}")
 
+    def evaluated(self, val_loss: float) -> None:
+        progress, always = self._run.progress, self._run.s.always_save_checkpoint
+        self._health.evaluated(val_loss)
+        self._due |= always
+        progress.evaluated = progress.iter
+        if val_loss < (math.inf if progress.best_val_loss is None else progress.best_val_loss):
+            progress.best_val_loss = val_loss
+            self._best = not always
 
-def restore(folder: checkpoint.Folder, engine: Engine) -> Progress:
-    """The counterpart of `save`, but for the tensors."""
-    try:
-        saved = folder.state or {}
-        for name, state in engine.states.items():
-            state.step = int(saved["steps"][name])
-        engine.shares = {name: float(saved["shares"][name]) for name in engine.states}
-        return Progress(**saved["progress"])
-    except (KeyError, TypeError, ValueError) as error:
-        raise Refusal(f"{folder.name}/{checkpoint.STATE} is malformed: {error!r}") from None
+    def stopping(self) -> bool:
+        """Whether any rank has been asked to stop."""
+        unread = terminal.reader_left() and self._run.progress.iter > self._first_step
+        asked = max(self._signals, default=signal.SIGPIPE if unread else 0)
+        self.stopped_by = max(self._run.engine.device.ranks.agree(int(asked)))
+        return bool(self.stopped_by)
+
+    def save_if_due(self) -> bool:
+        """Returns whether the run ends here."""
+        run = self._run
+        ending = run.finished or self.stopping()
+        overdue = 0 < run.s.save_minutes * 60 <= time.monotonic() - self._saved_at
+        overdue, vanished = run.engine.device.ranks.agree((overdue, run.out.vanished()))[0]
+        if vanished:
+            self._make_out_dir_anew()
+        unsaved = run.progress.iter != self._saved_step
+        if run.s.save and (self._best or (unsaved and (ending or overdue or vanished or self._due))):
+            self._save(ending)
+            self._saved_at = time.monotonic()
+            if not ending and self.stopping():  # the signal came during the save
+                return self.save_if_due()
+        self._due = self._best = False
+        return ending
+
+    def _save(self, ending: bool) -> None:
+        run, step = self._run, self._run.progress.iter
+        save = partial(run.out.save, run.engine, run.progress, run.files)
+        fault = self._health.fault()
+        try:
+            self._report.sync()
+            if not fault:
+                done = save(self._best, record=run.record, optimizer=run.s.save_optimizer)
+                self._saved_step = step
+                self._health.saved()
+                self._report.saved()
+                self._report.say(done)
+            elif ending:  # in case the judgement is wrong, or the user wants to see what happened
+                self._report.say(save(diverged=True))
+        except NotFinite as error:
+            fault = fault or str(error)
+        except OSError as error:
+            if run.engine.device.ranks.agree(run.out.vanished())[0] and self._make_out_dir_anew():
+                return self._save(ending)
+            if not fault:
+                self._fail(f"step {step} could not be saved ({error}); any earlier checkpoint is whole", ending)
+        self._best = False
+        if fault:
+            self._fail(f"the run has diverged, so step {step} is no checkpoint: {fault}. {self._way_back()}", ending)
+
+    def _fail(self, message: str, ending: bool) -> None:
+        if ending:
+            raise Refusal(message) from None
+        self._report.say(message, warning=True)
+
+    def _way_back(self) -> str:
+        out = self._run.out
+        manifest = manifest_of(out.latest)
+        if not manifest or (self._run.s.overwrite and manifest.run != self._run.progress.wandb_id):
+            return "It has no healthy checkpoint; start it again with a lower learning_rate"
+        folder = shlex.quote(str(out.path))
+        command = f"python train.py --init_from=resume --out_dir={folder}"
+        if not (out.latest / STATE).exists():
+            command = f"the same command with --init_from={folder}/latest --overwrite=True"
+        return f"The last healthy checkpoint is {out.latest}. To go back to it, add a lower learning_rate to: {command}"
+
+    def _make_out_dir_anew(self) -> bool:
+        out, was = self._run.out, self._run.out.path
+        try:
+            out.make_anew()
+            self._run.engine.device.ranks.together(self._report.move_log)
+        except (Refusal, OSError) as error:
+            self._report.say(f"out_dir {was} has vanished, and cannot be made anew: {error}", warning=True)
+            return False
+        self._saved_step = -1
+        self._report.say(f"out_dir {was} has vanished; the run goes on in a new {out.path}", warning=True)
+        return True

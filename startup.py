@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,7 @@ import families
 import hub
 import model
 import state
-from configure import machine
+from configure import machine, settings
 from configure.plan import Plan, Planner, checkpoint_room
 from configure.settings import SHAPE, Settings, for_run, new_model
 from data import loader, tokenizer
@@ -27,7 +25,9 @@ from disk import Scratch
 from ranks import Ranks
 from refusal import Refusal
 from replay import Runner
-from saves import OutDir, Progress, restore
+from runs import resuming
+from runs.outdir import OutDir, Progress, manifest_of
+from runs.run import Run
 from stream import Engine
 
 
@@ -41,19 +41,6 @@ class Origin:
     ragged: bool = False  # the data set holds conversations
 
 
-@dataclass
-class Run:
-    s: Settings
-    shape: model.GPT
-    engine: Engine
-    train: loader.Split
-    val: loader.Split | None
-    out: OutDir
-    progress: Progress
-    resumed: bool
-    files: hub.Files  # what a checkpoint holds beside its tensors
-
-
 def _identity(init_from: str) -> str:
     path = Path(init_from).expanduser()
     return str(path.absolute().parent.resolve() / path.name) if init_from != "scratch" and path.exists() else init_from
@@ -62,8 +49,10 @@ def _identity(init_from: str) -> str:
 def find_origin(s: Settings, given: dict[str, Any], latest: Path | None = None) -> Origin:
     """The checkpoint `latest` if there is one, else `init_from`. No weights are read or downloaded."""
     meta = loader.describe(s.dataset)
+    folder = None
     if latest and (latest.is_symlink() or (latest / "config.json").exists()) and not s.overwrite:
         folder = checkpoint.Folder(str(latest))
+    if folder and not (s.eval_only and _names_another_model(s, folder)):
         _check_continues(s, given, folder, meta.vocab_size)
         origin = Origin(folder.shape, folder, resumed=True)
     elif s.init_from == "resume":
@@ -79,12 +68,29 @@ def find_origin(s: Settings, given: dict[str, Any], latest: Path | None = None) 
     return replace(origin, shape=for_run(origin.shape, s), ragged=meta.conversations)
 
 
+def _began_with(folder: checkpoint.Folder) -> str | None:
+    manifest = manifest_of(folder.path)
+    return (folder.state or {}).get("progress", {}).get("init_from") or (manifest and manifest.init_from)
+
+
+def _names_another_model(s: Settings, folder: checkpoint.Folder) -> bool:
+    """Whether `init_from` is a model, and neither this checkpoint nor what its run began with."""
+    if s.init_from in ("scratch", "resume") or Path(s.init_from).resolve() == folder.path:
+        return False
+    inside_out_dir = Path(s.init_from).resolve().parent == folder.path.parent
+    return (s.eval_only and inside_out_dir) or _identity(s.init_from) != _began_with(folder)
+
+
 def _check_continues(s: Settings, given: dict[str, Any], folder: checkpoint.Folder, vocabulary: int | None) -> None:
     way_out = "choose another out_dir, continue it with --init_from=resume, or replace it with --overwrite=True"
-    if folder.state is None:
-        raise Refusal(f"{folder.name} has no {checkpoint.STATE}, so it cannot be continued; choose another out_dir")
-    began = folder.state.get("progress", {}).get("init_from")
-    if s.init_from != "resume" and _identity(s.init_from) != began and Path(s.init_from).resolve() != folder.path:
+    folder.check_record()
+    if folder.state is None and not s.eval_only:
+        raise Refusal(
+            f"{folder.name} holds weights but no optimizer state ({checkpoint.STATE}), so it cannot be resumed; "
+            f"start a new run from them with --init_from={folder.name}, and another out_dir or --overwrite=True"
+        )
+    began = _began_with(folder)
+    if _names_another_model(s, folder) or (s.init_from == "scratch" and began != "scratch"):
         raise Refusal(f"{folder.name} is a run that began with init_from={began}, not {s.init_from}; {way_out}")
     wanted = {name: given[name] for name in SHAPE if given.get(name) is not None and s.init_from == "resume"}
     if s.init_from == "scratch":
@@ -113,7 +119,7 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
         stack.callback(device.close)
         states = state.allocate(units, device, train, scratch)
         if origin.folder:
-            ranks.together(partial(origin.folder.load, states, optimizer=origin.resumed and train))
+            origin.folder.load(states, optimizer=origin.resumed and train, ranks=ranks)
         else:
             state.initialise(states, s.seed)
         engine = Engine(
@@ -143,37 +149,62 @@ def plan_run(s: Settings, origin: Origin, ranks: Ranks, show: bool = True) -> Pl
 def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
     """A run that is ready for its next step; None after a dry run."""
     ranks = Ranks()
-    out = OutDir(s.out_dir, ranks)
-    plan = plan_run(s, origin := find_origin(s, given, out.latest), ranks)
+    newest = None if s.overwrite else OutDir(s.out_dir, ranks).newest()
+    chosen = given
+    if newest and s.init_from == "resume":
+        chosen = resuming.own_settings(checkpoint.Folder(str(newest)), given, ranks.rank)
+        s = settings.complete(Settings(**chosen))
+    origin = find_origin(s, given, newest)
+    plan = plan_run(s, origin, ranks)
     if s.dry_run:
         yield None
         return
     with contextlib.ExitStack() as stack:
         device = Device(str(s.device), s.torch_dtype, ranks)
         ranks.connect(device.where)
+        out = OutDir(s.out_dir, ranks, s.keep_checkpoints, s.overwrite)
         ranks.together(lambda: out.lock(stack), everyone=False)
-        if s.save and not s.eval_only:
+        saving = s.save and not s.eval_only
+        if saving:
             ranks.together(lambda: out.check_room(checkpoint_room(s, origin.shape)), everyone=False)
 
-        data = loader.Dataset(s.dataset, origin.folder)
-        if origin.folder:
-            tokenizer.check_same(data.tokenizer, origin.folder.files, s.dataset, origin.folder.name)
-        train = data.split("train", s.block_size, origin.shape.vocab_size)
-        val = data.split("val", s.block_size, origin.shape.vocab_size) if s.eval_iters else None
-        for note in (split.note for split in (train, val) if split and split.note and ranks.rank == 0):
-            print(note)
+        data, train, val = _open_data(s, origin, ranks)
+        record = resuming.record(s, chosen, train, val)
+        progress = _progress(s, origin, record, ranks)
         if s.epochs is not None:
-            s = replace(s, max_iters=math.ceil(round(s.epochs * len(train) / s.rows, 9)))
+            s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, len(train), progress))
 
         engine = stack.enter_context(open_engine(s, origin, plan, device))
-        progress = Progress(_identity(s.init_from), wandb_id=secrets.token_hex(8))
-        if origin.folder and origin.resumed:
-            progress = restore(origin.folder, engine)
-        if not s.eval_only and (s.save or s.overwrite):  # only now: a run that is refused has removed nothing
-            ranks.together(lambda: out.tidy(s.overwrite), everyone=False)
-        yield Run(s, origin.shape, engine, train, val, out, progress, origin.resumed, _side_files(s, origin, data))
+        if origin.folder and origin.resumed and not s.eval_only:
+            resuming.restore(origin.folder, engine)
+        if saving:  # only now: a run that is refused has changed nothing
+            ranks.together(out.tidy, everyone=False)
+        files = _side_files(s, origin, data)
+        yield Run(s, origin.shape, engine, train, val, out, progress, origin.resumed, files, record)
         engine.drain()
     ranks.close()
+
+
+def _open_data(s: Settings, origin: Origin, ranks: Ranks) -> tuple[loader.Dataset, loader.Split, loader.Split | None]:
+    data = loader.Dataset(s.dataset, origin.folder)
+    if origin.folder:
+        tokenizer.check_same(data.tokenizer, origin.folder.files, s.dataset, origin.folder.name)
+    train = data.split("train", s.block_size, origin.shape.vocab_size)
+    val = data.split("val", s.block_size, origin.shape.vocab_size) if s.eval_iters else None
+    for split in (train, val):
+        if split and split.note and ranks.rank == 0:
+            print(split.note)
+    return data, train, val
+
+
+def _progress(s: Settings, origin: Origin, record: dict[str, Any], ranks: Ranks) -> Progress:
+    if origin.folder and origin.folder.state and origin.resumed:
+        progress = resuming.progress_of(origin.folder)
+        if not s.eval_only:
+            resuming.follow_data(s, origin.folder, record["data"], progress, ranks.rank)
+        return progress
+    manifest = manifest_of(origin.folder.path) if origin.folder and s.eval_only else None
+    return Progress(_identity(s.init_from), wandb_id=secrets.token_hex(8), iter=manifest.step if manifest else 0)
 
 
 def _side_files(s: Settings, origin: Origin, data: loader.Dataset) -> hub.Files:

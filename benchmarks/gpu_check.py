@@ -64,7 +64,7 @@ _PARTS = {  # and the seconds that each may take; what matters most comes first
     "wide": (parity.wide, 200),
     "scaling": (parity.scaling, 90),
     "ranks": (parity.ranks, 90),
-    "rates": (rates.flags, 60),
+    "rates": (rates.flags, 120),
     "throughput": (_throughput, 240),
     "plan": (_plan, 120),
     "resident": (_against_resident, 150),

@@ -65,8 +65,8 @@ def _distance(a: model.Weights, b: model.Weights) -> float:
     return torch.cat([(a[name].detach().cpu() - b[name]).flatten() for name in b]).norm().item()
 
 
-def _five_steps(s: Options, spill: int = 0, ragged: bool = False) -> None:
-    """Beside the resident model, which is never compiled."""
+def _five_steps(s: Options, spill: int = 0, ragged: bool = False) -> bool:
+    """Whether they agree with the resident model, which is never compiled."""
     origin = replace(find_origin(s, {}), ragged=ragged)
     device = _Jittery(str(s.device), s.torch_dtype)
     plan = replace(plan_run(s, origin, device.ranks, show=False), spill=spill)
@@ -87,29 +87,35 @@ def _five_steps(s: Options, spill: int = 0, ragged: bool = False) -> None:
         f"loss and norm off by {worst:.1e}, weights by {off:.1e} of their movement"
     )
     limits = _LIMITS[str(s.dtype)]
-    if not (worst < limits[0] and off < limits[1]):
-        raise Refusal(f"the errors are over their limits, {limits}")
+    return worst < limits[0] and off < limits[1]
+
+
+def _require(*agreements: bool) -> None:
+    if not all(agreements):
+        raise Refusal(f"the errors are over their limits, {_LIMITS}")
 
 
 def eager(o: Options) -> None:
     """The running clip is exact while it does not act, so its limit is high."""
-    for dtype in ("float32", "bfloat16"):
-        for clip in (["--grad_clip=0.5"], ["--clip_mode=running", "--grad_clip=1000", "--tie_embeddings"]):
-            _five_steps(small(o, f"--dtype={dtype}", "--dropout=0.1", *clip))
+    clips = (["--grad_clip=0.5"], ["--clip_mode=running", "--grad_clip=1000", "--tie_embeddings"])
+    _require(
+        *(_five_steps(small(o, f"--dtype={dtype}", "--dropout=0.1", *clip)) for dtype in _LIMITS for clip in clips)
+    )
 
 
 def scaling(o: Options) -> None:
-    _five_steps(small(o, "--tile_size=16"), spill=2)
+    agreements = [_five_steps(small(o, "--tile_size=16"), spill=2)]
     if machine.file_system(Path()) in machine.RAM_BACKED:
         print("state_dir was not checked, as this folder is in RAM")
-        return
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        _five_steps(small(o, "--grad_clip=0", f"--state_dir={folder}"))
+    else:
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            agreements.append(_five_steps(small(o, "--grad_clip=0", f"--state_dir={folder}")))
+    _require(*agreements)
 
 
 def compiled(o: Options) -> None:
     """Rows of varied length, as conversations have, through one graph for each template and direction."""
-    _five_steps(small(o, "--compile=True", "--dropout=0.1", "--qk_norm"), ragged=True)
+    _require(_five_steps(small(o, "--compile=True", "--dropout=0.1", "--qk_norm"), ragged=True))
     print(f"{_graphs()} graphs were compiled")
     if not _graphs():
         raise Refusal("nothing was compiled; is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?")

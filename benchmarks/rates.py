@@ -58,7 +58,7 @@ def flags(o: Options) -> str:
     device, n = Device(str(o.device)), 1 << (30 if o.on_gpu else 22)
     rates = {"tflops": matrix_tflops(o), "device_gbs": _device_gbs(device, n), "link_gbs": _link_gbs(device, n)}
     device.close()
-    rates["adam_gbs"] = ADAM_BYTES * adam.run(replace(o, size=3e8 if o.on_gpu else 1e6, rounds=1))["ours"] / 1e9
+    rates["adam_gbs"] = ADAM_BYTES * adam.run(replace(o, size=1e8 if o.on_gpu else 1e6, rounds=1))["ours"] / 1e9
     with tempfile.TemporaryDirectory(dir=".") as folder:
         rates["disk_gbs"] = storage.rewriting_rate(Path(folder, "file"), n) / 1e9
     if o.on_gpu:

@@ -6,9 +6,10 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -25,6 +26,7 @@ from configure import machine
 from configure.plan import count, gb
 from device import Device, host_empty
 from disk import Scratch, bypass_cache, move_bytes, whole_sectors
+from formats import checksums, tensors
 from startup import find_origin
 
 
@@ -66,6 +68,13 @@ def _published(folder: Path, states: state.States, config: bytes) -> checkpoint.
     return checkpoint.Folder(str(folder))
 
 
+@contextlib.contextmanager
+def _unchecked() -> Iterator[None]:
+    """Takes the checksums and the search for non-finite values out, to show what they cost."""
+    with mock.patch.object(checksums.Tally, "add"), mock.patch.object(tensors, "finite", return_value=True):
+        yield
+
+
 def run(o: Options) -> dict[str, Any]:
     c, device, threads = find_origin(o, {}).shape, Device(dtype=o.torch_dtype), o.threads or machine.cores()
     units, n, e = model.units(c), model.parameters(c), o.torch_dtype.itemsize
@@ -97,6 +106,11 @@ def run(o: Options) -> dict[str, Any]:
             timed("disk read", 12 * n, _sequential, folder / "bare", os.preadv, 12 * n, buffer)
             saved = checkpoint.Folder(str(folder / "saved"))
             timed("resume", 12 * n, saved.load, states, True)
+            with _unchecked():
+                timed("save, unchecked", 12 * n, checkpoint.write, folder / "unchecked", states, files, device.ranks)
+                timed("resume, unchecked", 12 * n, checkpoint.Folder(str(folder / "unchecked")).load, states, True)
+            # A checkpoint with no checksums has every value checked to be finite instead.
+            timed("resume, finite only", 12 * n, checkpoint.Folder(str(folder / "unchecked")).load, states, True)
             timed("load", e * n, _published(folder / "published", states, config).load, states)
             # Scratch is written in place and never synced, which a disk may do much faster.
             timed("overwrite", 12 * n, _sequential, folder / "bare", os.pwritev, 12 * n, buffer, False)
@@ -114,9 +128,13 @@ def run(o: Options) -> dict[str, Any]:
     figures = {}
     for name, taken in rates.items():
         figures[name] = {"bytes_per_second": statistics.median(taken), "extra_bytes": extra[name]}
-        line = f"{name:11}{statistics.median(taken) / 1e9:5.2f} GB/s ({min(taken) / 1e9:.2f}-{max(taken) / 1e9:.2f})"
+        line = f"{name:21}{statistics.median(taken) / 1e9:5.2f} GB/s ({min(taken) / 1e9:.2f}-{max(taken) / 1e9:.2f})"
         if name in limits:
             figures[name]["share"] = share = statistics.median(a / b for a, b in zip(taken, limits[name]))
             line += f", {share:.0%} of the disk's rate; peak {gb(extra[name])} over the steady memory"
         print(line)
+    for name, other in (("save", "unchecked"), ("resume", "unchecked"), ("resume", "finite only")):
+        cost = statistics.median(b / a for a, b in zip(rates[name], rates[f"{name}, {other}"])) - 1
+        figures[name][f"over {other}"] = cost
+        print(f"{name} takes {cost:+.0%} longer than {other}")
     return figures

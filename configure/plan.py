@@ -125,7 +125,9 @@ class Planner:
             rows["spill"] = f"the inputs of the first {p.spill} of {c.n_layer} blocks wait for backward on the host"
         if s.save and not s.eval_only:
             room = gb(checkpoint_room(s, c))
-            rows["disk"] = f"{room} in {s.out_dir}: a checkpoint is {gb(12 * n)}, and saving needs two"
+            rows["disk"] = f"{room} in {s.out_dir}: a checkpoint is {gb(_checkpoint_bytes(s, c))}, and saving needs two"
+            if _older_weights(s):
+                rows["disk"] += f"; the weights of {_older_weights(s)} more stay, at {gb(n * s.torch_dtype.itemsize)}"
         if p.scratch:
             rows["scratch"] = (
                 f"{gb(p.scratch)} in {s.state_dir}, read and written every step: about {2 * p.scratch / 5e9:,.0f} s a "
@@ -171,9 +173,18 @@ def head_chunk(s: Settings, c: model.GPT) -> int:
     return min(s.tile_size // 4, (2**31 - 1) // c.vocab_size)
 
 
+def _checkpoint_bytes(s: Settings, c: model.GPT) -> int:
+    return model.parameters(c) * (12 if s.save_optimizer else s.torch_dtype.itemsize)
+
+
+def _older_weights(s: Settings) -> int:
+    """How many checkpoints stay beside the last, as weights alone."""
+    return s.keep_checkpoints - 1 + (not s.always_save_checkpoint)
+
+
 def checkpoint_room(s: Settings, c: model.GPT) -> int:
-    """Disk for the last checkpoint, the one being written, and the best weights."""
-    return model.parameters(c) * (24 + (0 if s.always_save_checkpoint else s.torch_dtype.itemsize))
+    """Disk for the last checkpoint, the one being written, and the older weights that stay."""
+    return 2 * _checkpoint_bytes(s, c) + _older_weights(s) * model.parameters(c) * s.torch_dtype.itemsize
 
 
 def _working(units: list[model.Unit], s: Settings, micro: int, chunk: int) -> int:

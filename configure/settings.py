@@ -1,7 +1,7 @@
 """Every setting of a training run, with its type, range and default."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -74,6 +74,10 @@ class Settings:
     gpu_memory_gb: float | None = option(None, "plan for this much device memory instead of what is free", 0)
     host_memory_gb: float | None = option(None, "plan for this much RAM instead of what is free", 0)
 
+    _: KW_ONLY
+    keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1)
+    save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed")
+
     @property
     def torch_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.dtype == "bfloat16" else torch.float32
@@ -105,14 +109,21 @@ def read(argv: list[str], kind: Any = Settings) -> tuple[Any, dict[str, Any]]:
             given[name] = value
             if name == "max_iters":  # of the two, the later one counts
                 given.pop("epochs", None)
-    s = follow_device(kind(**given))
+    s = kind(**given)
+    if s.overwrite and s.init_from == "resume":
+        raise Refusal("overwrite=True would remove the checkpoint that init_from=resume continues from")
+    # A run that is resumed has more settings in its checkpoint, and is completed once those are known.
+    return follow_device(s) if s.init_from == "resume" else complete(s), given
+
+
+def complete(s: Settings) -> Settings:
+    """Fill in the defaults that depend on the device, and refuse settings that contradict each other."""
+    s = follow_device(s)
     if s.state_dir and s.keeps_gradients and not s.eval_only:
         raise Refusal("state_dir needs --clip_mode=running or --grad_clip=0: a global clip keeps every gradient in RAM")
     if s.eval_only and not s.eval_iters:
         raise Refusal("eval_only has nothing to do with eval_iters=0")
-    if s.overwrite and s.init_from == "resume":
-        raise Refusal("overwrite=True would remove the checkpoint that init_from=resume continues from")
-    return s, given
+    return s
 
 
 def follow_device(s: Settings) -> Settings:

@@ -21,6 +21,7 @@ from stream import Batch
 
 _REAL = 0.9  # the least share of a micro-batch's tokens that are not padding
 _SCANNED = 1 << 26  # ids that are checked before training; later ones are checked as they are read
+_STRETCH, _STRETCHES = 1 << 20, 256  # the bytes that a fingerprint covers
 _FINEWEB = """. To make it (28 GB to download):
   hf download HuggingFaceFW/fineweb-edu --repo-type dataset --include "sample/10BT/*" --local-dir data/fineweb-edu-raw
   python data/prepare.py data/fineweb-edu-raw/sample/10BT --out=data/fineweb-edu --tokenizer={} --val_fraction=0.001"""
@@ -166,6 +167,16 @@ class Split:
 
     def __len__(self) -> int:
         return self._rows
+
+    def fingerprint(self) -> str:
+        """Tells this data from other data: by all of a small file, and by stretches spread over a large one."""
+        digest = hashlib.sha256()
+        for file in self._files.values():
+            size = os.fstat(file.fileno()).st_size
+            digest.update(size.to_bytes(8, "little"))
+            for start in (*range(0, size, max(_STRETCH, size // _STRETCHES)), max(0, size - _STRETCH)):
+                digest.update(os.pread(file.fileno(), _STRETCH, start))
+        return digest.hexdigest()[:16]
 
     def _read(self, path: Path, dtype: np.dtype, start: int, n: int) -> np.ndarray:
         return np.frombuffer(os.pread(self._files[path].fileno(), n * dtype.itemsize, start * dtype.itemsize), dtype)

@@ -212,10 +212,12 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
     val_paths = files.expand(val_inputs or [], out, reader.skip)
     held_out = {path.resolve() for path in val_paths}
     paths = [path for path in files.expand(inputs, out, reader.skip) if path.resolve() not in held_out]
-    if (out / "tokenizer").exists() and not (out / "meta.json").exists():
-        raise Refusal(f"{out / 'tokenizer'} is in the way of the data set's own; choose another --out")
     if clash := {(out / name).resolve() for name in store.FILES} & {path.resolve() for path in paths + val_paths}:
         raise Refusal(f"the input {clash.pop()} would be overwritten; choose another --out")
+    for path in store.foreign_files(out):
+        raise Refusal(
+            f"{path} is in the way of the data set's own, and nanomega did not write it; choose another --out"
+        )
     text = tokenizer.Text(o.tokenizer, _template(o.chat_template))
     fraction, chance = 0 if val_inputs else o.val_fraction, random.Random(0)
     stops: set[int] = set()

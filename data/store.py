@@ -6,6 +6,7 @@ SPLIT.mask, SPLIT.idx   conversations only: a byte a token, 1 where it is traine
                         conversation: where it ends, and the position in it of its first trained token
 """
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -34,12 +35,26 @@ class Meta:
 
 def finish_replacing(folder: Path) -> None:
     """Move a finished data set over the old one. If a kill cuts this short, the next reader completes it."""
-    if (ready := folder / READY).is_dir():
+    ready = folder / READY
+    if (ready / "meta.json").exists():
         for path in sorted(ready.iterdir(), key=lambda path: path.name == "meta.json"):
             if path.is_dir():
                 shutil.rmtree(folder / path.name, ignore_errors=True)
             os.replace(path, folder / path.name)
+    with contextlib.suppress(OSError):
         ready.rmdir()
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """What a new data set in `folder` would replace, and cannot be shown to belong to an earlier one."""
+    present = [folder / name for name in ("meta.json", "tokenizer", *FILES) if os.path.lexists(folder / name)]
+    try:
+        ours = hub.read_json(folder / "meta.json").keys() >= Meta.__annotations__.keys()
+    except Refusal:
+        ours = False
+    if not ours:
+        return present
+    return [path for path in folder.glob("tokenizer/*") if path.name not in hub.TOKENIZER_FILES or path.is_dir()]
 
 
 class _NoClasses(pickle.Unpickler):

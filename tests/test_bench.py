@@ -120,9 +120,11 @@ def test_a_part_that_times_out_leaves_no_process_behind():
 def test_peaks_are_read_where_proc_has_less(tmp_path, monkeypatch):
     """As under gVisor."""
     monkeypatch.setattr(machine, "_ROOT", tmp_path)
-    monkeypatch.setattr(
-        isolate, "open", lambda path, *mode: Path(path.replace("clear_", "no/")).open(*mode), raising=False
-    )
+
+    def without_clear_refs(path, *mode):
+        return open(path.replace("clear_", "no/"), *mode)
+
+    monkeypatch.setattr(isolate, "open", without_clear_refs, raising=False)
     assert machine.peak_memory() > 0.9 * isolate.reset_peak() > 0
 
 

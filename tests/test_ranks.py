@@ -41,6 +41,15 @@ def test_two_then_three_ranks_then_one_equal_one_process(more):
     assert_near(saved("out/latest"), saved("whole/latest"), 1e-4)
 
 
+def test_damage_is_found_whatever_the_ranks_that_saved_and_that_resume():
+    torchrun(2, **RUN, max_iters=1, eval_iters=0)
+    content = bytearray((path := Path("out/latest/optimizer/block1.state")).read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(AssertionError, match="block1.state is damaged"):
+        torchrun(3, **RUN)
+
+
 def test_each_rank_holds_its_share(monkeypatch):
     def weights(rank, size):
         monkeypatch.setenv("RANK", str(rank))

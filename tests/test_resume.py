@@ -60,7 +60,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(more, tokens, capsys):
         ("global", "cpu_adam", "update", 14),  # in the middle of a step's updates
         ("running", "os", "pwritev", 100),  # in the middle of the second save
         ("global", "os", "replace", 2),  # it is whole, and nothing points at it yet
-        ("running", "os", "unlink", 7),  # while the older one is being removed
+        ("running", "os", "unlink", 9),  # while the older one is being removed
     ],
 )
 def test_sigkill_at_any_moment(clip_mode, module, name, count, tokens):
@@ -125,12 +125,17 @@ def test_a_checkpoint_opens_under_the_other_dtype(tokens):
 
 
 def test_the_best_weights_stay(tokens):
+    np.array([*b"The keeper", *[200] * 7] * 9, np.uint16).tofile(
+        tokens / "val.bin"
+    )  # it learns some, and then overfits
     run(tokens, always_save_checkpoint=False, max_iters=3)
-    run(tokens, always_save_checkpoint=False, max_iters=9, min_lr=30)
+    run(tokens, always_save_checkpoint=False, max_iters=9, min_lr=0.1)
     losses = log(key="val_loss")
-    assert min(losses) == losses[1] and os.readlink("out/best").startswith("step-3-")
-    run(tokens, "check", init_from="out/best", eval_only=True)
-    assert log("check", "val_loss") == [losses[1]] and os.readlink("out/latest").startswith("step-9-")
+    assert min(losses) == losses[2] and os.readlink("out/best").startswith("step-6-")
+    for out_dir in ("check", "out"):
+        last_line = run(tokens, out_dir, init_from="out/best", eval_only=True)[-1]
+        assert (last_line["iter"], last_line["val_loss"]) == (6, losses[2])
+    assert os.readlink("out/latest").startswith("step-9-")
 
 
 def test_a_failed_save_leaves_the_last_one_and_training_goes_on(tokens, monkeypatch, capsys):

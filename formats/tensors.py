@@ -1,0 +1,87 @@
+"""Tensors in safetensors files, read and written a piece at a time.
+
+The safetensors library checks every file that is read, but has no way to write a tensor in pieces.
+"""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+
+from disk import move_bytes, read_into
+from refusal import Refusal
+from state import raw
+
+BYTES = {"F32": 4, "BF16": 2, "F16": 2, "I16": 2}
+Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
+
+
+class Stored(NamedTuple):
+    path: Path
+    start: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self, offset: int, n: int, to: torch.Tensor | None = None) -> np.ndarray:
+        """The bit patterns of n elements, in `to` if that is given."""
+        bits = np.empty(n, f"u{BYTES[self.dtype]}") if to is None else raw(to)
+        return read_into(bits, self.path, self.start + offset * bits.itemsize)
+
+    def write(self, offset: int, values: torch.Tensor) -> None:
+        start = self.start + offset * values.itemsize
+        with open(self.path, "r+b", buffering=0) as file:
+            move_bytes(os.pwritev, file.fileno(), raw(values).data, start)
+            os.posix_fadvise(file.fileno(), start, values.nbytes, os.POSIX_FADV_DONTNEED)  # starts writing back now
+
+
+def header(tensors: Header) -> bytes:
+    """The start of a file that holds these tensors, in this order."""
+    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + BYTES[dtype] * math.prod(shape)
+        table[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(table).encode()
+    text += b" " * (-(len(text) + 8) % 4096)  # the data starts on a page
+    return len(text).to_bytes(8, "little") + text
+
+
+def entries(path: Path, head: bytes) -> dict[str, Stored]:
+    """The tensors of the file that starts with `head`."""
+    return {
+        name: Stored(path, len(head) + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in json.loads(head[8:]).items()
+        if name != "__metadata__"
+    }
+
+
+def index(path: Path) -> dict[str, Stored]:
+    if not path.is_file():
+        raise Refusal(f"{path} is missing")
+    try:
+        with safe_open(path, "np"), open(path, "rb") as file:
+            length = file.read(8)
+            return entries(path, length + file.read(int.from_bytes(length, "little")))
+    except SafetensorError as error:
+        raise Refusal(f"{path} is truncated or malformed: {error}") from None
+
+
+def finite(bits: np.ndarray, dtype: str) -> bool:
+    """Infinities and NaNs have the largest patterns: the positive ones as signed numbers, the others as unsigned."""
+    if dtype == "I16":
+        return True
+    infinity = {"F32": 0x7F800000, "BF16": 0x7F80, "F16": 0x7C00}[dtype]
+    sign = 1 << 8 * bits.itemsize - 1
+    return bool(bits.view(f"i{bits.itemsize}").max() < infinity and bits.max() < sign + infinity)
+
+
+def same(a: Stored, b: Stored) -> bool:
+    n, step = math.prod(a.shape), 1 << 22
+    if (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype not in BYTES:
+        return False
+    return all(np.array_equal(a.read(i, min(step, n - i)), b.read(i, min(step, n - i))) for i in range(0, n, step))

@@ -1,0 +1,74 @@
+"""Whether a run has gone bad, and so must not replace its checkpoint.
+
+The step after a save measures that checkpoint's loss on some training rows. A run has gone bad if it now does far
+worse on those very rows. Noise between batches cannot cause that, and overfitting does the opposite.
+It takes a forward pass, so it is asked only when there is a reason to doubt.
+
+A run has also gone bad if its weights have exploded. The loss may hide that: norms that overflow give even odds.
+"""
+
+import math
+import statistics
+from typing import NamedTuple
+
+import torch
+
+from runs.run import Run
+
+_MARGIN = 1.5  # nats: 4.5 times the perplexity
+_GROWTH = 100  # of the weights' mean size, between two checkpoints
+_SAMPLED = 4099  # weights of each unit; a prime, so that they fall in many columns
+
+
+class _Yardstick(NamedTuple):
+    loss: float
+    first_row: int
+
+
+class Health:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._yardstick = _Yardstick(math.inf, 0)  # the lowest, so that a slow decline cannot pass a save at a time
+        self._at_a_checkpoint = True
+        self._doubt = False
+        self._lr = 0.0
+        self._size = self._size_of_weights()
+
+    def stepped(self, row: dict, first_row: int) -> None:
+        if self._at_a_checkpoint and row["loss"] < self._yardstick.loss:
+            self._yardstick = _Yardstick(row["loss"], first_row)
+        # A step's loss comes before its update, so it says nothing about a rate that has only just jumped.
+        self._doubt = self._too_high(row["loss"]) or row["lr"] > 2 * self._lr
+        self._at_a_checkpoint = False
+        self._lr = row["lr"]
+
+    def evaluated(self, val_loss: float) -> None:
+        self._doubt |= self._too_high(val_loss)
+
+    def saved(self) -> None:
+        self._at_a_checkpoint = True
+        self._size = self._size_of_weights()
+
+    def fault(self) -> str | None:
+        """What is wrong with the weights as they are now. Every rank must call this."""
+        if self._at_a_checkpoint:
+            return None
+        size = self._size_of_weights()
+        if not size <= _GROWTH * self._size:
+            return f"the mean size of its weights has gone from {self._size:.2g} to {size:.2g}"
+        if not self._doubt:
+            return None
+        run, then = self._run, self._yardstick
+        now = run.mean_loss(run.train, then.first_row, run.s.rows, run.s.seed)
+        if not self._too_high(now):
+            return None
+        return f"its loss on the same training rows has gone from {then.loss:.3g} to {now:.3g}"
+
+    def _size_of_weights(self) -> float:
+        engine = self._run.engine
+        engine.drain()
+        samples = [state.weight[:: len(state.weight) // _SAMPLED + 1] for state in engine.states.values()]
+        return statistics.fmean(engine.device.ranks.agree(torch.cat(samples).double().abs().mean().item()))
+
+    def _too_high(self, loss: float) -> bool:
+        return not loss < self._yardstick.loss + _MARGIN  # true of NaN too

@@ -1,0 +1,73 @@
+"""`out_dir/log.jsonl`: a line for each step and each evaluation, which agrees with the checkpoint beside it."""
+
+import contextlib
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from runs.outdir import Progress
+
+_LINE_START = b'{"iter"'
+
+
+class Log:
+    """Appends to the log in `folder`. `begin` or `rewind` first makes it the log of a new run or of a resumed one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "log.jsonl"
+        self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
+
+    def begin(self, replaced_run: str | None) -> None:
+        """The log of a run that is being overwritten stays for as long as its checkpoint does."""
+        aside = self._aside(replaced_run)
+        if replaced_run and not aside.exists():
+            self._path.rename(aside)
+        self._replace(b"")
+
+    def rewind(self, progress: Progress) -> None:
+        """Keep the lines up to the checkpoint, since the run will write the rest again."""
+        aside = self._aside(progress.wandb_id)
+        kept = []
+        for line in (aside if aside.exists() else self._path).read_bytes().splitlines():
+            line = line[max(0, line.rfind(_LINE_START)) :]  # a full disk may have left half a line before it
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                row = json.loads(line)
+                if row["iter"] <= (progress.evaluated if "val_loss" in row else progress.iter):
+                    kept.append(line + b"\n")
+        self._replace(b"".join(kept))
+        aside.unlink(missing_ok=True)
+
+    def move(self, folder: Path) -> None:
+        """Into a new folder, when the old has vanished. The open file still holds the lines."""
+        self._path = folder / self._path.name
+        self._file.seek(0)
+        self._replace(self._file.read())
+
+    def write(self, row: dict[str, Any]) -> None:
+        line = json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()})  # no NaN
+        data, end = line.encode() + b"\n", self._file.seek(0, os.SEEK_END)
+        if self._file.write(data) != len(data):
+            self._file.truncate(end)
+            raise OSError("the disk is full")
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def forget_replaced(self) -> None:
+        for aside in self._path.parent.glob(self._aside("*").name):
+            aside.unlink()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _aside(self, run: str | None) -> Path:
+        return self._path.with_name(f".log-of-run-{run}.jsonl")
+
+    def _replace(self, content: bytes) -> None:
+        fresh = self._path.with_name(".log.jsonl.new")
+        fresh.write_bytes(content)
+        fresh.rename(self._path)
+        self._file.close()
+        self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115

@@ -1,0 +1,98 @@
+"""Continues a run as itself: with its own settings, on its own data, from its own place in that data."""
+
+import math
+import sys
+from dataclasses import asdict, fields
+from typing import Any
+
+import checkpoint
+from configure.settings import Settings
+from data import loader
+from refusal import Refusal
+from runs.outdir import Progress
+from stream import Engine
+
+_OF_ONE_COMMAND = ("out_dir", "init_from", "overwrite", "dry_run", "eval_only")
+_FOLLOW_THE_MACHINE = ("device", "dtype", "compile")
+
+
+def warn(text: str, rank: int) -> None:
+    if rank == 0:
+        print(f"warning: {text}", file=sys.stderr)
+
+
+def own_settings(folder: checkpoint.Folder, given: dict[str, Any], rank: int = 0) -> dict[str, Any]:
+    """The settings that a checkpoint recorded, with the `given` ones on top."""
+    folder.check_record()
+    state = folder.state or {}
+    if "settings" not in state:
+        if folder.state:
+            warn(f"{folder.name} recorded no settings, so all that are not given again are the defaults", rank)
+        return given
+    known = {field.name for field in fields(Settings)}
+    recorded = {name: value for name, value in state["settings"].items() if name in known}
+    place = state["data"]["folder"]
+    if place and loader.find(place):  # its name may mean another folder from here
+        recorded["dataset"] = place
+    if "max_iters" in given:
+        recorded["epochs"] = None
+    return recorded | given
+
+
+def record(s: Settings, given: dict[str, Any], train: loader.Split, val: loader.Split | None) -> dict[str, Any]:
+    """What a checkpoint says about its run. Defaults that follow the machine stay open."""
+    chosen = asdict(s) | {name: given.get(name) for name in _FOLLOW_THE_MACHINE}
+    place = loader.find(s.dataset)
+    return {
+        "settings": {name: value for name, value in chosen.items() if name not in _OF_ONE_COMMAND},
+        "data": {
+            "folder": place and str(place.resolve()),
+            "train": train.fingerprint(),
+            "val": val and val.fingerprint(),
+            "rows": len(train),
+        },
+    }
+
+
+def progress_of(folder: checkpoint.Folder) -> Progress:
+    try:
+        return Progress(**(folder.state or {})["progress"])
+    except (KeyError, TypeError) as error:
+        raise Refusal(f"{folder.name}/{checkpoint.STATE} is malformed: {error!r}") from None
+
+
+def follow_data(s: Settings, folder: checkpoint.Folder, now: dict[str, Any], progress: Progress, rank: int) -> None:
+    """Move `progress` to its place in the data as that is `now`, or refuse."""
+    then = (folder.state or {}).get("data", now)
+    if then["val"] and now["val"] and then["val"] != now["val"]:
+        progress.best_val_loss = None  # losses on other rows do not compare
+    if then["train"] == now["train"]:
+        progress.rows = progress.rows * now["rows"] // then["rows"]  # another block_size cuts other rows
+        return
+    changed = f"the data set {s.dataset} is not the data that {folder.name} was trained on"
+    more_steps = f" and a max_iters above {progress.iter}" if s.epochs is None and s.max_iters <= progress.iter else ""
+    if s.init_from != "resume" or more_steps:
+        raise Refusal(
+            f"{changed}. Start anew, with another out_dir or --overwrite=True; or go on with the new data from its "
+            f"start, with --init_from=resume{more_steps}"
+        )
+    warn(f"{changed}; the run goes on with the new data from its start", rank)
+    progress.rows = 0
+
+
+def steps_for_epochs(s: Settings, epochs: float, rows_in_epoch: int, progress: Progress) -> int:
+    """The run's length. The steps so far may have had another size, so it goes by rows."""
+    rows_left = epochs * rows_in_epoch - progress.rows
+    return progress.iter + max(0, math.ceil(round(rows_left / s.rows, 9)))
+
+
+def restore(folder: checkpoint.Folder, engine: Engine) -> Progress:
+    """The counterpart of `OutDir.save`, but for the tensors."""
+    try:
+        saved = folder.state or {}
+        for name, state in engine.states.items():
+            state.step = int(saved["steps"][name])
+        engine.shares = {name: float(saved["shares"][name]) for name in engine.states}
+    except (KeyError, TypeError, ValueError) as error:
+        raise Refusal(f"{folder.name}/{checkpoint.STATE} is malformed: {error!r}") from None
+    return progress_of(folder)
