@@ -9,7 +9,6 @@ if __name__ == "__main__":
     quit_on_ctrl_c()
 
 import sys
-from unittest import mock
 
 import torch
 
@@ -31,9 +30,8 @@ def streamed_gradients(engine: Engine, batches: list[Batch], n_targets: int) -> 
     def keep(state: HostState, grad: torch.Tensor, *_: object) -> None:
         grads.update({state.unit.prefix + name: g.float().clone() for name, g in state.layout.bind(grad).items()})
 
-    with mock.patch.object(cpu_adam, "update", keep):
-        loss = engine.step(batches, n_targets, cpu_adam.AdamW(0.0)).loss
-        engine.drain()
+    loss = engine.step(batches, n_targets, cpu_adam.AdamW(0.0), update=keep).loss
+    engine.drain()
     return loss, grads
 
 

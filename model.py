@@ -16,7 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers import rotary
+from layers.attention import attend, attend_long
 from layers.costs import Costs, Load
+from layers.notes import Notes
 from tiles import tiled
 
 Weights = dict[str, Tensor]
@@ -78,15 +80,6 @@ def _before_attention(c: GPT, w: Weights, x: Tensor, positions: Tensor) -> tuple
     return rotary.rotate(q, cos, sin), rotary.rotate(k, cos, sin), v
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # (B, T, H, D) -> (B, T, H·D)
-    group = q.size(2) // k.size(2)
-    if group > 1 and q.is_cuda and q.dtype == torch.float32:  # CUDA's fused fp32 kernel cannot share keys
-        k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))
-    return y.transpose(1, 2).flatten(2)
-
-
 def _mlp(w: Weights, x: Tensor) -> Tensor:
     return _linear(w, "mlp.down_proj", F.silu(_linear(w, "mlp.gate_proj", x)) * _linear(w, "mlp.up_proj", x))
 
@@ -97,35 +90,58 @@ def _after_attention(c: GPT, w: Weights, x: Tensor, attended: Tensor) -> tuple[T
     return (x,)
 
 
-def _block(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (B, T, C) -> (B, T, C)
+def _block(c: GPT, w: Weights, x: Tensor, notes: Notes | None = None) -> Tensor:  # (B, T, C) -> (B, T, C)
     positions = torch.arange(x.size(1), device=x.device)[None]
     q, k, v = tiled(partial(_before_attention, c), c.tile, w, x, positions)
-    if c.tile:  # one key head at a time keeps the kernel's operands under 2^31 elements
-        attended = torch.cat([_attention(*qkv) for qkv in zip(*(t.chunk(c.n_kv_head, 2) for t in (q, k, v)))], -1)
-    else:
-        attended = _attention(q, k, v)
+    attended = attend_long(q, k, v, notes or Notes()) if c.tile else attend(q, k, v)
     return tiled(partial(_after_attention, c), c.tile, w, x, attended)[0]
 
 
 def _block_costs(c: GPT, shapes: Shapes, load: Load) -> Costs:
-    C, Q, KV, F = c.n_embd, c.n_head * c.head_dim, c.n_kv_head * c.head_dim, c.n_hidden
+    C, Q, KV, M = c.n_embd, c.n_head * c.head_dim, c.n_kv_head * c.head_dim, c.n_hidden
     n, e = load.tokens, load.itemsize
     weights = sum(math.prod(shape) for shape in shapes.values() if len(shape) > 1)
+    fused = load.compiled and not c.tile
+    flop = Costs(products=2 * n * weights, attention=2 * n * load.length * Q)
+
+    # bytes a token
+    around_attention = e * (2 * Q + 2 * KV)  # q, k, v and its output
     masks = 2 * C * (c.dropout > 0)
-    saved = e * (2 * Q + 2 * KV + 7 * C) + 4 * C * (e == 2) + masks + (4 + e) * (Q + KV) * c.qk_norm
-    per_token = saved + max(6 * e * F, 20 * C)
-    working = n * per_token + e * C * max(F, Q)
-    if c.tile:
-        whole = e * (2 * C + 4 * Q + 3 * KV) + 4 * Q // c.n_kv_head
-        working = n * whole + min(n, c.tile) * per_token + (4 + e) * weights
-    unfused = 1 if load.compiled and not c.tile else 2
-    return Costs(
-        products=2 * n * weights,
-        attention=2 * n * load.length * Q,
-        recomputed=2 * n * (2 * weights if c.tile else weights - C * F),
-        working=working,
-        forward_traffic=unfused * n * e * (9 * C + 2 * (Q + KV) + 3 * F),
-        backward_traffic=unfused * n * e * (20 * C + 5 * Q + 6 * KV + 6 * F),
+    norms = 5 * e * C + 6 * C * (e == 2) + (4 + e) * (Q + KV) * c.qk_norm  # with fp32 copies beside bfloat16
+    kept = around_attention + masks + (e * (C + 2 * M + (Q + KV) * c.qk_norm) if fused else norms + 4 * e * M)
+    working = around_attention + masks + norms + 2 * e * C + max(6 * e * M, 20 * C)  # backward of the MLP, or of a norm
+    forward_working = around_attention + e * (3 * C + 3 * M) + 8 * C
+    traffic = Costs(
+        forward_traffic=(1 if fused else 2) * n * e * (9 * C + 2 * Q + 2 * KV + 3 * M),
+        backward_traffic=(1 if fused else 2) * n * e * (20 * C + 5 * Q + 6 * KV + 6 * M),
+    )
+    if not c.tile:
+        weight_gradients = e * (weights if fused else C * max(M, Q))  # eagerly, one at a time
+        return (
+            flop
+            + traffic
+            + Costs(
+                recomputed=2 * n * (weights - C * M),
+                kept=n * kept,
+                working=n * working + weight_gradients,
+                forward_working=n * forward_working,
+            )
+        )
+    whole_rows = around_attention + e * Q
+    gradients = e * (C + Q + 2 * KV) + 4 * Q // c.n_kv_head
+    return (
+        flop
+        + traffic
+        + Costs(
+            recomputed=2 * n * C * (Q + 2 * KV),
+            repeated=2 * n * weights,
+            kept=n * (whole_rows + 4 * c.n_head),
+            remembered_if_roomy=n * (e * Q + 4 * c.n_head),
+            working=n * (whole_rows + gradients)
+            + min(n, c.tile) * (working - around_attention - norms // 2)
+            + (4 + e) * weights,
+            forward_working=n * (whole_rows + e * C) + min(n, c.tile) * forward_working,
+        )
     )
 
 
@@ -137,7 +153,11 @@ def _embedding(c: GPT, w: Weights, tokens: Tensor) -> Tensor:  # (B, T) -> (B, T
 
 def _embedding_costs(c: GPT, load: Load) -> Costs:
     table_gradient = (4 + load.itemsize) * c.vocab_size * c.n_embd  # in fp32, then in the weights' dtype
-    return Costs(working=table_gradient + 12 * load.tokens * c.n_embd, backward_traffic=3 * table_gradient)
+    return Costs(
+        working=table_gradient + 12 * load.tokens * c.n_embd,
+        forward_working=load.tokens * c.n_embd * load.itemsize,
+        backward_traffic=3 * table_gradient,
+    )
 
 
 def logits(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)
@@ -153,6 +173,7 @@ def _head_costs(c: GPT, load: Load) -> Costs:
     return Costs(
         products=2 * n * table,
         working=n * (12 * c.vocab_size + 24 * c.n_embd) + e * table,  # log-softmax and two gradients, in fp32
+        forward_working=n * (8 * c.vocab_size + 12 * c.n_embd),
         backward_traffic=n * c.vocab_size * (2 * e if load.compiled else 36),
     )
 
@@ -208,5 +229,5 @@ def parameters(c: GPT) -> int:
 
 def flops(c: GPT) -> tuple[int, int]:
     """Model FLOP of forward and backward: for each token, and for each (query, earlier key) pair."""
-    matrices = sum(math.prod(shape) for unit in units(c)[1:] for shape in unit.shapes.values() if len(shape) > 1)
-    return 6 * matrices, 12 * c.n_layer * c.n_head * c.head_dim
+    one_token = sum((unit.costs(Load(tokens=1, length=1)) for unit in units(c)), Costs())  # it makes half a pair
+    return int(one_token.model_flop - 3 * one_token.attention), int(6 * one_token.attention)

@@ -1,17 +1,29 @@
-"""Runs one template: forward, or forward again and backward, compiled or not, with the same random numbers."""
+"""Runs one template, forward and later backward, compiled or not, with the same random numbers both times.
+
+`Runner.record` goes forward and returns a tape, which goes backward in one of three ways:
+
+    kept         autograd has kept the activations
+    recomputed   eagerly, torch's activation checkpointing works them out again, and stops when it has them all
+    replayed     compiled, one graph holds recompute and backward, and the compiler drops what only the output needed
+"""
 
 import hashlib
+import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
 
+from layers.notes import Notes, Remembered
 from model import Unit, Weights
 
 _Template = Callable[..., Tensor]
+_Given = dict[str, Any] | None  # what a template's notes start from; None if it takes none
+Statistics = dict[str, Tensor]
 
 
 def seed_of(*key: object) -> int:
@@ -24,36 +36,60 @@ def reseed(device: torch.device, *key: object) -> None:
     generator.manual_seed(seed_of(*key))
 
 
-def _apply(template: _Template, w: Weights, *inputs: Tensor) -> Tensor:
-    return template(w, *inputs)
+@lru_cache(256)
+def takes_notes(template: _Template) -> bool:
+    return "notes" in inspect.signature(template).parameters
 
 
-def _pull_back(template: _Template, w: Weights, sums: Weights, dy: Tensor, x: Tensor, *rest: Tensor) -> Any:
-    """Recompute and backward as one graph, from which the compiler drops what only the output needed."""
-    y, pull = torch.func.vjp(lambda w, x: template(w, x, *rest), w, x)[:2]
-    dw, dx = pull(dy)
+def _apply(template: _Template, w: Weights, given: _Given, *inputs: Tensor) -> tuple[Tensor, Statistics, Remembered]:
+    if given is None:
+        return template(w, *inputs), {}, {}
+    notes = Notes(**given)
+    return template(w, *inputs, notes=notes), notes.statistics, notes.remembered
+
+
+def _apply_and_keep(template: _Template, w: Weights, given: _Given, x: Tensor) -> tuple[Tensor, Statistics, Remembered]:
+    """Compiled apart from `_apply`, with a backward of its own."""
+    return _apply(template, w, given, x)
+
+
+def _pull_back(
+    template: _Template,
+    w: Weights,
+    given: _Given,
+    sums: Weights,
+    dy: Tensor,
+    seeds: Statistics,
+    x: Tensor,
+    *rest: Tensor,
+) -> tuple[Tensor, Tensor | None]:
+    def outputs(w: Weights, x: Tensor) -> Any:
+        y, statistics, _ = _apply(template, w, given, x, *rest)
+        return y, {name: statistics[name] for name in seeds}
+
+    (y, _), pull = torch.func.vjp(outputs, w, x)[:2]
+    dw, dx = pull((dy, seeds))
     for name in w:
         sums[name].add_(dw[name])
-    return dx, y if y.ndim == 0 else None
+    is_loss = y.ndim == 0
+    return dx, y if is_loss else None
 
 
-class _SkipProduct(TorchDispatchMode):
-    """Leaves out the `skip`-th matrix product, and notes how many had run when autograd last saved a tensor."""
+class Tape:
+    """One micro-batch's way back through one unit."""
 
-    def __init__(self, skip: int) -> None:
-        super().__init__()
-        self.skip, self.products, self.needed = skip, 0, 0
+    def __init__(self, x: Tensor, given: _Given) -> None:
+        self.x, self.given = x, given
+        self.kept_bytes = 0
+        self.statistics: Statistics = {}
+        # (sums, dy, the statistics' gradients) -> dx. It adds the weights' gradients to the sums.
+        self.backward: Callable[[Weights, Tensor, Statistics], Tensor]
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-            self.products += 1
-            if self.products == self.skip:
-                return args[-1].new_zeros(args[-2].size(0), args[-1].size(1))
-        return op(*args, **(kwargs or {}))
-
-    def save(self, tensor: Tensor) -> Tensor:
-        self.needed = self.products
-        return tensor.detach()
+    @property
+    def tensors(self) -> list[Tensor]:
+        """What a recompute starts from. Until then, their `data` may be taken away."""
+        remembered = (self.given or {}).get("remembered", {})
+        return [self.x, *(tensor for tensors in remembered.values() for tensor in tensors)]
 
 
 class Runner:
@@ -61,50 +97,136 @@ class Runner:
 
     def __init__(self, compile: bool = False, ragged: bool = False) -> None:
         self._compile, self._ragged = compile, ragged
-        self._spare: dict[tuple, int] = {}  # the product that backward did not need, for each kind of unit
         if compile:
             from engine import compiler  # Inductor takes seconds to import
 
-            options = compiler.options(ragged)
-            self._apply = torch.compile(_apply, fullgraph=True, dynamic=False, options=options)
-            self._pull_back = torch.compile(_pull_back, fullgraph=True, dynamic=False, options=options)
+            compiled = partial(torch.compile, fullgraph=True, dynamic=False, options=compiler.options(ragged))
+            self._apply, self._apply_and_keep, self._pull_back = map(compiled, (_apply, _apply_and_keep, _pull_back))
 
     @torch.no_grad()
     def forward(self, unit: Unit, w: Weights, *inputs: Tensor) -> Tensor:
-        if self._compile and unit.compilable:
-            return self._apply(unit.template, w, *self._loosen(*inputs))
-        return unit.template(w, *inputs)
+        """For a forward that no backward follows."""
+        given: _Given = {} if takes_notes(unit.template) else None
+        if self._compiles(unit):
+            return self._apply(unit.template, w, given, *self._loosen(*inputs))[0]
+        return _apply(unit.template, w, given, *inputs)[0]
 
     def backward(self, unit: Unit, w: Weights, sums: Weights, dy: Tensor, key: tuple, x: Tensor, *rest: Tensor) -> Any:
-        """Add the weights' gradients to `sums`. Returns x's gradient, and the output if that is a loss."""
-        reseed(x.device, *key)
-        if self._compile and unit.compilable:
+        """Forward and backward at once. Adds to `sums`, and returns x's gradient and the output if that is a loss."""
+        return self._replay(unit, w, {} if takes_notes(unit.template) else None, key, (x, *rest), sums, dy, {})
+
+    def record(
+        self, unit: Unit, w: Weights, x: Tensor, key: tuple, keep: bool, real: Tensor | None = None, roomy: bool = False
+    ) -> tuple[Tensor, Tape]:
+        """The output, and the way back, for which `w` must hold the same values again. Notes has the last two."""
+        compiled = self._compiles(unit)
+        (x,) = self._loosen(x)
+        given: _Given = None
+        if takes_notes(unit.template):
+            given = {
+                "real": real if real is None else self._loosen(real)[0],
+                "remembered": {},
+                "roomy": roomy and not keep,
+            }
+        tape = Tape(x, given)
+
+        def run(apply: Callable[..., Any], w: Weights) -> tuple[Tensor, Statistics, Remembered]:
+            reseed(x.device, *key)
+            return apply(unit.template, w, given, x)
+
+        if not x.is_floating_point() or (compiled and not keep):  # a look-up has no product to leave out
             with torch.no_grad():
-                return self._pull_back(unit.template, w, sums, *self._loosen(dy, x, *rest))
-        w = {name: t.detach().requires_grad_() for name, t in w.items()}  # each view is a leaf of its own
-        x = x.detach().requires_grad_(x.is_floating_point())
-        mode = _SkipProduct(self._spare.get(kind := (unit.template, *w), 0))
-        with torch.enable_grad(), mode, torch.autograd.graph.saved_tensors_hooks(mode.save, lambda t: t):
-            y = unit.template(w, x, *rest)
-        self._spare[kind] = mode.products if mode.needed < mode.products and y.ndim else 0
-        if 0 < mode.skip <= mode.needed:  # this call went another way than the last, and did need that product
-            del self._spare[kind], y
-            return self.backward(unit, w, sums, dy, key, x, *rest)
+                y, statistics, remembered = run(self._apply if compiled else _apply, w)
+            tape.backward = lambda *gradients: self._replay(unit, w, given, key, (x,), *gradients)[0]
+        else:
+            leaves = _leaves(w)
+            x.requires_grad_()
+            with torch.enable_grad():
+                if keep:
+                    counting = _Counting(already_held=[x, *w.values()])
+                    with counting:
+                        y, statistics, remembered = run(self._apply_and_keep if compiled else _apply, leaves)
+                    tape.kept_bytes = counting.total()
+                else:
+                    y, statistics, remembered = checkpoint(
+                        partial(run, _apply, leaves), use_reentrant=False, preserve_rng_state=False
+                    )
+            tape.backward = _way_back(y, statistics, leaves, x)
+        if given is not None and not keep:
+            given["remembered"] = {name: tuple(self._loosen(*tensors)) for name, tensors in remembered.items()}
+        tape.statistics = {name: value.detach() for name, value in statistics.items()}
+        return y.detach(), tape
 
-        def collect(total: Tensor, leaf: Tensor) -> None:  # at once, so that one weight's gradient exists at a time
-            total += leaf.grad  # type: ignore[arg-type]
-            leaf.grad = None
+    def _compiles(self, unit: Unit) -> bool:
+        return self._compile and unit.compilable
 
-        for name, leaf in w.items():
-            leaf.register_post_accumulate_grad_hook(partial(collect, sums[name]))
-        with torch.autograd.set_multithreading_enabled(False):
-            y.backward(dy)
-        return x.grad, y.detach() if y.ndim == 0 else None
+    def _replay(
+        self,
+        unit: Unit,
+        w: Weights,
+        given: _Given,
+        key: tuple,
+        inputs: tuple[Tensor, ...],
+        sums: Weights,
+        dy: Tensor,
+        seeds: Statistics,
+    ) -> tuple[Tensor, Tensor | None]:
+        reseed(inputs[0].device, *key)
+        dy, x, *rest = self._loosen(dy, *inputs)
+        if self._compiles(unit):
+            with torch.no_grad():
+                return self._pull_back(unit.template, w, given, sums, dy, seeds, x, *rest)
+        leaves = _leaves(w)
+        with torch.enable_grad():
+            y, statistics, _ = _apply(unit.template, leaves, given, x.requires_grad_(x.is_floating_point()), *rest)
+        is_loss = y.ndim == 0
+        return _way_back(y, statistics, leaves, x)(sums, dy, seeds), y.detach() if is_loss else None
 
     def _loosen(self, *tensors: Tensor) -> list[Tensor]:
-        """Tell the compiler which sizes will change: all but the width."""
-        fresh = [t.detach() for t in tensors]  # not views, whose bases the compiler would specialise on
-        for t in fresh if self._ragged else ():
-            for dim in range(t.ndim - t.is_floating_point()):
+        """Fresh tensors, as the compiler would specialise on a view's base. It is told that B and T will change."""
+        fresh = [t.detach() for t in tensors]
+        for t in fresh if self._compile and self._ragged else ():
+            for dim in range(min(2, t.ndim - t.is_floating_point())):
                 torch._dynamo.maybe_mark_dynamic(t, dim)
         return fresh
+
+
+def _leaves(w: Weights) -> Weights:
+    """Each weight as a leaf of its own. Through `data`, autograd does not mind that the slot is filled again."""
+    return {name: t.data.requires_grad_() for name, t in w.items()}
+
+
+class _Counting(saved_tensors_hooks):
+    """Adds up the memory that autograd keeps."""
+
+    def __init__(self, already_held: list[Tensor]) -> None:
+        sizes = self._sizes = {t.untyped_storage()._cdata: 0 for t in already_held}
+
+        def pack(tensor: Tensor) -> Tensor:
+            sizes.setdefault(tensor.untyped_storage()._cdata, tensor.untyped_storage().nbytes())
+            return tensor.detach()
+
+        super().__init__(pack, lambda tensor: tensor)
+
+    def total(self) -> int:
+        return sum(self._sizes.values())
+
+
+def _way_back(y: Tensor, statistics: Statistics, leaves: Weights, x: Tensor) -> Callable[..., Any]:
+    """Backward through the graph that made `y`. It holds that graph, but not the outputs' memory."""
+    end = get_gradient_edge(y)
+    other_ends = {name: get_gradient_edge(value) for name, value in statistics.items() if value.requires_grad}
+
+    def collect(total: Tensor, leaf: Tensor) -> None:  # at once, so that one weight's gradient exists at a time
+        total += leaf.grad  # type: ignore[arg-type]
+        leaf.grad = None
+
+    def backward(sums: Weights, dy: Tensor, seeds: Statistics) -> Tensor | None:
+        for name, leaf in leaves.items():
+            leaf.register_post_accumulate_grad_hook(partial(collect, sums[name]))
+        names = [name for name in seeds if name in other_ends]
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.backward([end, *(other_ends[n] for n in names)], [dy, *(seeds[n] for n in names)])
+        return x.grad
+
+    return backward

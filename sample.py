@@ -96,7 +96,7 @@ def main(argv: list[str]) -> None:
     longest = len(prompt) + o.max_new_tokens
     limits = (longest, folder.config.get("max_position_embeddings"), families.sliding_window(folder.config))
     context = min(filter(None, limits))
-    s = Settings(eval_only=True, compile=False, batch_size=o.num_samples, block_size=context)
+    s = Settings(eval_only=True, eval_iters=1, compile=False, batch_size=o.num_samples, block_size=context)
     s = follow_device(replace(s, device=o.device, dtype=o.dtype))
     origin, device = Origin(for_run(folder.shape, s), folder, ragged=True), Device(str(s.device), s.torch_dtype)
 

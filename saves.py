@@ -109,29 +109,35 @@ class Saver:
         return ending
 
     def _save(self, ending: bool) -> None:
-        run, step = self._run, self._run.progress.iter
-        save = partial(run.out.save, run.engine, run.progress, run.files)
-        fault = self._health.fault()
+        run = self._run
         try:
-            self._report.sync()
-            if not fault:
-                done = save(self._best, record=run.record, optimizer=run.s.save_optimizer)
-                self._saved_step = step
-                self._health.saved()
-                self._report.saved()
-                self._report.say(done)
-            elif ending:  # in case the judgement is wrong, or the user wants to see what happened
-                self._report.say(save(diverged=True))
+            self._save_if_healthy(ending)
         except NotFinite as error:
-            fault = fault or str(error)
+            self._fail(self._diverged(str(error)), ending)
         except OSError as error:
             if run.engine.device.ranks.agree(run.out.vanished())[0] and self._make_out_dir_anew():
                 return self._save(ending)
-            if not fault:
-                self._fail(f"step {step} could not be saved ({error}); any earlier checkpoint is whole", ending)
+            self._fail(
+                f"step {run.progress.iter} could not be saved ({error}); any earlier checkpoint is whole", ending
+            )
         self._best = False
-        if fault:
-            self._fail(f"the run has diverged, so step {step} is no checkpoint: {fault}. {self._way_back()}", ending)
+
+    def _save_if_healthy(self, ending: bool) -> None:
+        run = self._run
+        save = partial(run.out.save, run.engine, run.progress, run.files)
+        self._report.sync()
+        if fault := self._health.fault():
+            self._report.say(self._diverged(fault), warning=True)
+            if ending:  # in case the judgement is wrong, or the user wants to see what happened
+                self._report.say(save(diverged=True))
+            return
+        self._report.say(save(self._best, record=run.record, optimizer=run.s.save_optimizer))
+        self._saved_step = run.progress.iter
+        self._health.saved()
+        self._report.saved()
+
+    def _diverged(self, fault: str) -> str:
+        return f"the run has diverged, so step {self._run.progress.iter} is no checkpoint: {fault}. {self._way_back()}"
 
     def _fail(self, message: str, ending: bool) -> None:
         if ending:

@@ -129,9 +129,7 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
             Runner(bool(s.compile), origin.ragged),
             grad_clip=s.grad_clip,
             clip_mode=s.clip_mode,
-            chunk=plan.chunk,
-            spill=plan.spill,
-            spill_size=plan.spill_size,
+            **plan.for_engine(),
             threads=max(1, threads - 1) if s.on_gpu else threads,  # a core stays free to feed the GPU
         )
         stack.callback(engine.close)

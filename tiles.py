@@ -12,7 +12,10 @@ _TokenWise = Callable[..., tuple[Tensor, ...]]
 
 def tiled(f: _TokenWise, tile: int, w: dict[str, Tensor], *xs: Tensor) -> tuple[Tensor, ...]:
     """`f(w, *xs)`, for an f that treats each position (dimension 1) on its own. With `tile=0`, just that call."""
-    return _Tiled.apply(f, tile, list(w), *w.values(), *xs) if tile else f(w, *xs)
+    if not tile:
+        return f(w, *xs)
+    tensors = (*w.values(), *xs)
+    return _Tiled.apply(f, tile, list(w), _Saved.apply(*tensors), *tensors)
 
 
 def _cuts(x: Tensor, tile: int) -> Iterator[tuple[slice, slice]]:
@@ -20,14 +23,29 @@ def _cuts(x: Tensor, tile: int) -> Iterator[tuple[slice, slice]]:
     return ((slice(None), slice(start, start + length)) for start in range(0, x.size(1), length))
 
 
+class _Saved(torch.autograd.Function):
+    """Saves the inputs ahead of the work. So a recompute that wants nothing later can stop here, and skip that work."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return tensors[-1].new_empty(0, dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
 class _Tiled(torch.autograd.Function):
     """Keeps only the inputs. Backward recomputes each tile, and sums the weights' gradients in fp32."""
 
     @staticmethod
-    def forward(ctx: Any, f: _TokenWise, tile: int, names: list[str], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, f: _TokenWise, tile: int, names: list[str], saved: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         w, xs = dict(zip(names, tensors)), tensors[len(names) :]
         ctx.call, ctx.random = (f, tile, names), (torch.get_rng_state(), get_device_states(xs[0]))
-        ctx.save_for_backward(*tensors)
+        ctx.saver = saved.grad_fn
         outputs: list[Tensor] = []
         for cut in _cuts(xs[0], tile):
             ys = f(w, *(x[cut] for x in xs))
@@ -39,14 +57,14 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         (f, tile, names), (cpu_random, (devices, device_random)) = ctx.call, ctx.random
-        tensors, n = ctx.saved_tensors, len(names)
+        tensors, n = ctx.saver.saved_tensors, len(names)
         sums: dict[int, Tensor] = {}
         with torch.random.fork_rng(devices), torch.enable_grad():
             torch.set_rng_state(cpu_random)  # the same tiles in the same order draw the same dropout masks
             set_device_states(devices, device_random)
             for cut in _cuts(tensors[n], tile):
                 leaves = [(t if i < n else t[cut]).detach() for i, t in enumerate(tensors)]
-                for leaf, needed in zip(leaves, ctx.needs_input_grad[3:]):
+                for leaf, needed in zip(leaves, ctx.needs_input_grad[4:]):
                     leaf.requires_grad_(needed)
                 torch.autograd.backward(f(dict(zip(names, leaves)), *leaves[n:]), [dy[cut] for dy in dys])
                 for i, leaf in enumerate(leaves):
@@ -54,4 +72,4 @@ class _Tiled(torch.autograd.Function):
                         if i not in sums:
                             sums[i] = torch.zeros_like(tensors[i], dtype=torch.float32 if i < n else None)
                         (sums[i] if i < n else sums[i][cut]).add_(leaf.grad)
-        return None, None, None, *(sums.get(i) for i in range(len(tensors)))
+        return None, None, None, None, *(sums.get(i) for i in range(len(tensors)))

@@ -55,7 +55,7 @@ def _throughput(o: Options) -> None:
 
 
 def _against_resident(o: Options) -> None:
-    step.run(replace(_sized(o, "--n_layer=4", "--vocab_size=32000"), baselines="checkpointed"))
+    step.run(replace(_sized(o, "--n_layer=4", "--vocab_size=32000"), baselines="resident,checkpointed"))
 
 
 _PARTS = {  # and the seconds that each may take; what matters most comes first

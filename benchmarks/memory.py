@@ -72,16 +72,14 @@ def trace_step(s: Settings, c: model.GPT, plan: Plan, where: str = "meta") -> _P
         return tensor
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(cpu_adam, "update", lambda *_: None))
         if where == "meta":  # where torch would choose quadratic attention
             stack.enter_context(mock.patch("torch.nn.functional.scaled_dot_product_attention", _fused_attention))
             stack.enter_context(mock.patch("state.host_empty", nowhere))
             stack.enter_context(mock.patch("device.host_empty", nowhere))
         states = state.allocate(units, device)
         stack.enter_context(peak)
-        sizes = {"chunk": plan.chunk, "spill": plan.spill, "spill_size": plan.spill_size}
-        engine = Engine(units, states, device, grad_clip=s.grad_clip, clip_mode=s.clip_mode, **sizes)  # type: ignore[arg-type]
-        engine.step([Batch(rows, rows)] * s.gradient_accumulation_steps, 1, cpu_adam.AdamW(0.0))
+        engine = Engine(units, states, device, grad_clip=s.grad_clip, clip_mode=s.clip_mode, **plan.for_engine())
+        engine.step([Batch(rows, rows)] * s.gradient_accumulation_steps, 1, cpu_adam.AdamW(0.0), update=lambda *_: None)
     return peak
 
 
@@ -90,6 +88,7 @@ def tensor_bytes(plan: Plan) -> int:
 
 
 def check_plan(o: Options) -> dict[str, Any]:
+    o = replace(o, compile=False)  # tensors without storage run eagerly
     origin = find_origin(o, {})
     plan = plan_run(o, origin, Ranks())
     traced = trace_step(o, origin.shape, plan)
@@ -121,7 +120,8 @@ def measure(s: Settings, steps: int = 2) -> dict[str, Any]:
 
 def run(o: Options) -> dict[str, Any]:
     """Growth with depth, from the settings given, and with context, on a narrow model."""
-    print("measured: the growth of the process's peak RAM, beside the plan")
+    o = replace(o, recompute="all")
+    print("measured: the growth of the process's peak RAM, beside the plan, with no activations kept")
     depths = [isolated(measure, replace(o, n_layer=o.n_layer * n)) for n in (1, 4)]
     for r in depths:
         print(f"{count(r['parameters']):>8} parameters  {gb(r['host'])}, planned {gb(r['host_planned'])}")

@@ -69,7 +69,7 @@ def _five_steps(s: Options, spill: int = 0, ragged: bool = False) -> bool:
     """Whether they agree with the resident model, which is never compiled."""
     origin = replace(find_origin(s, {}), ragged=ragged)
     device = _Jittery(str(s.device), s.torch_dtype)
-    plan = replace(plan_run(s, origin, device.ranks, show=False), spill=spill)
+    plan = replace(plan_run(s, origin, device.ranks, show=False), spill=spill, keep=1)  # the others are recomputed
     errors = []
     with open_engine(s, origin, plan, device) as engine:
         start = tensors(engine.states)

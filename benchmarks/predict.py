@@ -12,7 +12,8 @@ import state
 from benchmarks import pictures
 from benchmarks.devices import Simulated
 from benchmarks.options import Options
-from configure.plan import Planner, count, gb
+from configure.needs import head_chunk
+from configure.plan import Plan, Planner, count, gb
 from cpu_adam import AdamW
 from device import Span
 from layers.costs import Load
@@ -47,7 +48,9 @@ def _size(unit: model.Unit) -> int:
     return sum(map(math.prod, unit.shapes.values()))
 
 
-def _compute_seconds(o: Options, units: list[model.Unit], rates: Rates, chunk: int) -> list[float]:
+def _compute_seconds(
+    o: Options, units: list[model.Unit], rates: Rates, chunk: int, keep: int, roomy: bool
+) -> list[float]:
     """Each unit's time over a step's micro-batches, in the order of the schedule: forward, then backward."""
     load = Load(o.batch_size * o.block_size, o.block_size, compiled=True)
 
@@ -55,10 +58,13 @@ def _compute_seconds(o: Options, units: list[model.Unit], rates: Rates, chunk: i
         return o.gradient_accumulation_steps * (flop / rates.tflops / 1e12 + traffic / rates.device_gbs / 1e9)
 
     forward, backward = [], []
-    for unit in units[:-1]:
+    for i, unit in enumerate(units[:-1]):
         costs = unit.costs(load)
         forward.append(seconds(costs.products + costs.attention, costs.forward_traffic))
-        flop = costs.recomputed + 2 * costs.products + (1 + _ATTENTION_BACKWARD) * costs.attention
+        flop = 2 * costs.products + costs.repeated + _ATTENTION_BACKWARD * costs.attention
+        if i < len(units) - 1 - keep:
+            remembers_attention = roomy and costs.remembered_if_roomy
+            flop += costs.recomputed + (0 if remembers_attention else costs.attention)
         backward.append(seconds(flop, costs.backward_traffic + _SUM_BYTES * _size(unit)))
     head, calls = units[-1].costs(load), math.ceil(load.tokens / chunk)
     backward.append(seconds(head.model_flop, head.backward_traffic + calls * _SUM_BYTES * _size(units[-1])))
@@ -75,11 +81,15 @@ def _stand_ins(units: list[model.Unit]) -> list[model.Unit]:
     return [model.Unit(unit.name, {"w": (1,)}, template, lambda _, n, __: torch.ones(n)) for unit in units]
 
 
-def simulate(o: Options, c: model.GPT, rates: Rates, spill: int = 0, chunk: int = 4096) -> tuple[float, list[Span]]:
+def simulate(
+    o: Options, c: model.GPT, rates: Rates, spill: int = 0, plan: Plan | None = None
+) -> tuple[float, list[Span]]:
     """The seconds of a step in the steady state, and its spans."""
     units = model.units(c)
     sizes = {unit.name: _size(unit) for unit in units}
-    compute = cycle(_compute_seconds(o, units, rates, chunk))
+    chunk, keep, roomy = (plan.chunk, plan.keep, plan.roomy) if plan else (head_chunk(o, c), 0, False)
+    compute = cycle(_compute_seconds(o, units, rates, chunk, keep, roomy))
+    spilled = plan.spill_size if plan else o.rows * o.block_size * c.n_embd
 
     def seconds(lane: str, job: str, unit: str) -> float:
         if lane == "compute":
@@ -87,7 +97,7 @@ def simulate(o: Options, c: model.GPT, rates: Rates, spill: int = 0, chunk: int 
         if lane == "adam":
             on_disk = 2 * state.cold_bytes(torch.bfloat16) / rates.disk_gbs if o.state_dir else 0
             return sizes[unit] * max(ADAM_BYTES / rates.adam_gbs, on_disk) / 1e9
-        elements = {"reduce": 0, "inputs": o.rows * o.block_size * c.n_embd}.get(job, sizes[unit])
+        elements = {"reduce": 0, "inputs": spilled}.get(job, sizes[unit])
         return 2 * elements / rates.link_gbs / 1e9
 
     device, empty = Simulated(seconds), _stand_ins(units)
@@ -121,7 +131,7 @@ def run(o: Options) -> dict[str, Any]:
     o = replace(o, gpu_memory_gb=rates.memory_gb, host_memory_gb=o.host_memory_gb or 1e6)
     c, tokens = find_origin(o, {}).shape, o.rows * o.block_size
     plan = Planner(o, Ranks()).check(o, c)
-    seconds, spans = simulate(o, c, rates, plan.spill, plan.chunk)
+    seconds, spans = simulate(o, c, rates, plan.spill, plan)
     per_token, per_pair = model.flops(c)
     tflops = tokens * (per_token + per_pair * o.block_size / 2) / seconds / 1e12
     busy = busy_shares(spans, seconds)
@@ -136,6 +146,7 @@ def run(o: Options) -> dict[str, Any]:
     print(
         title,
         f"assuming {', '.join(assumed)}, and {gb(sum(plan.host.values()))} of RAM",
+        f"{plan.keep} blocks keep their activations, and the inputs of {plan.spill} wait on the host",
         f"{seconds:.1f} s a step, {tokens / seconds:,.0f} tokens/s, {86400e-6 * tokens / seconds:,.0f}M tokens a day, "
         f"{tflops:.0f} model TFLOP/s",
         "busy: " + ", ".join(f"{lane} {share:.1%}" for lane, share in busy.items()),

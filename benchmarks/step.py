@@ -21,7 +21,8 @@ from benchmarks.isolate import Failed, Isolated
 from benchmarks.options import Options
 from benchmarks.zero3 import Zero3, offloads_weights
 from configure import machine
-from configure.plan import count, gb, head_chunk
+from configure.needs import head_chunk
+from configure.plan import count, gb
 from data import loader, store
 from device import Device
 from ranks import Ranks

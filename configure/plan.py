@@ -1,7 +1,6 @@
 """The memory plan: what a run will hold on the host and on the device, worked out before anything is allocated."""
 
 import bisect
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,15 +9,14 @@ import torch
 
 import model
 from configure import machine
+from configure.needs import Needs
 from configure.settings import Settings, for_run
-from disk import BUFFER_BYTES
-from layers.costs import Load
 from ranks import Ranks
 from refusal import Refusal
-from state import Layout, cold_bytes
-from stream import RING
 
 RESERVE = "reserve"  # the part that is no tensor: the runtime, the CUDA context and fragmentation
+# Beside kept activations, this share of their size stays free. RAM has other users, and malloc gives little back.
+_KEPT_MARGIN_ON_GPU, _KEPT_MARGIN_IN_RAM = 0.05, 1.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,15 @@ class Plan:
     spill_size: int  # elements in one block's inputs
     chunk: int  # tokens that the head takes at a time
     scratch: int  # bytes in state_dir, for all the ranks on this host
+    keep: int = 0  # blocks that keep their activations
+    roomy: bool = False  # blocks remember what is large but slow to recompute
+
+    @property
+    def keep_bytes(self) -> int:
+        return self.device.get("kept activations", 0)
+
+    def for_engine(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("chunk", "spill", "spill_size", "keep", "keep_bytes", "roomy")}
 
     def lacks(self) -> dict[str, int]:
         short = {"host": sum(self.host.values()) - self.host_free}
@@ -63,50 +70,77 @@ class Planner:
             self._device_free = torch.cuda.mem_get_info(index)[0]
 
     def plan(self, s: Settings, c: model.GPT) -> Plan:
-        c, ranks, train, e = for_run(c, s), self._ranks, not s.eval_only, s.torch_dtype.itemsize
-        layouts = {unit.name: Layout(unit.shapes, ranks.size) for unit in model.units(c)}
-        ours = ranks.local_size * sum(layout.share for layout in layouts.values())  # parameters on this host
-        largest = max(layout.size for layout in layouts.values())
-        multiple = s.length_multiple if self._ragged else 1
-        micro = s.batch_size * math.ceil(s.block_size / multiple) * multiple
-        # Conversations make uneven micro-batches, so a rank may get up to one more than its share.
-        tokens = micro * (math.ceil(s.gradient_accumulation_steps / ranks.size) + (self._ragged and ranks.size > 1))
-        chunk = min(micro, head_chunk(s, c))
-        inputs = tokens * c.n_embd * e
+        """The fastest that fits, or else the leanest."""
+        needs = Needs(s, for_run(c, s), self._ranks, self._ragged)
+        if s.eval_only:
+            return self._with(needs)
+        if s.recompute == "auto":
+            for roomy in (True, False):
+                plan = self._spilling(needs, roomy)
+                if not plan.lacks():
+                    return self._keeping(needs, plan)
+        return self._spilling(needs, roomy=False)
 
-        fixed = {"weight slots": 2 * e * largest, "working": _working(model.units(c), s, micro, chunk) + 16 * tokens}
-        if train:
-            tied = layouts["embedding"].size if c.tie_embeddings else 0
-            fixed["gradient sums"] = 4 * (2 * largest + tied) + (e * largest // ranks.size if e == 2 else 0)
+    def _spilling(self, needs: Needs, roomy: bool) -> Plan:
+        """With as few blocks' inputs on the host as the device allows."""
+        most = max(0, len(needs.blocks) - 2)
+        spill = bisect.bisect(range(most), False, key=lambda n: "device" not in self._with(needs, roomy, n).lacks())
+        return self._with(needs, roomy, spill)
 
-        def on_device(spill: int) -> dict[str, int]:  # with any spilled: one arriving, one in use, and its gradient
-            parts = fixed | {"saved inputs": inputs * max(c.n_layer + 1 - spill, 3 if spill else 0)}
-            context = 10**9 * (1 + (ranks.size > 1))  # NCCL has buffers of its own
-            return parts | {RESERVE: context + sum(parts.values()) // 20 if s.on_gpu else 0}
+    def _keeping(self, needs: Needs, plan: Plan) -> Plan:
+        """With as many graphs kept as the spare memory safely holds."""
 
-        spill = 0
-        while train and spill < c.n_layer - 2 and sum(on_device(spill).values()) > (self._device_free or math.inf):
-            spill += 1
-        cold = ours * cold_bytes(s.torch_dtype) if train else 0
-        host = {"weights": ours * e}
-        if s.state_dir and train:
-            host["disk buffers"] = ranks.local_size * BUFFER_BYTES
+        def too_many(keep: int) -> bool:
+            trial = self._with(needs, plan.roomy, keep=keep)
+            margin = trial.keep_bytes * (_KEPT_MARGIN_ON_GPU if needs.s.on_gpu else _KEPT_MARGIN_IN_RAM)
+            host_free = trial.host_free - (0 if needs.s.on_gpu else margin)
+            device_free = trial.device_free and int(trial.device_free - margin)
+            return bool(replace(trial, host_free=int(host_free), device_free=device_free).lacks())
+
+        keep = 0 if plan.spill else bisect.bisect(range(1, len(needs.blocks) + 1), False, key=too_many)
+        return self._with(needs, plan.roomy, keep=keep) if keep else plan
+
+    def _with(self, needs: Needs, roomy: bool = False, spill: int = 0, keep: int = 0) -> Plan:
+        s, local = needs.s, self._ranks.local_size
+        waiting = needs.waiting(roomy)
+        device = needs.fixed_on_device(roomy, keeping=keep > 0)
+        if s.eval_only:
+            device["inputs"] = needs.evaluated_inputs
         else:
-            host["optimizer"] = cold
-        if train:
-            host["gradients"] = e * (ours if s.keeps_gradients else ranks.local_size * RING * largest // ranks.size)
-        host["spilled inputs"] = ranks.local_size * spill * inputs
+            # The head's inputs become the gradients. With any spilled, one more block's are on their way.
+            on_device = waiting[min(spill, len(waiting) - 2) if spill else 0 : len(waiting) - keep]
+            device["saved inputs"] = (1 + keep) * needs.inputs + sum(on_device)
+            kept = needs.blocks[len(needs.blocks) - keep :]
+            device["kept activations"] = needs.micro_batches * sum(costs.kept for costs in kept)
+        context = 10**9 * (1 + (self._ranks.size > 1))  # NCCL has buffers of its own
+        device[RESERVE] = context + sum(device.values()) // 20 if s.on_gpu else 0
+
+        host = needs.fixed_on_host()
+        spill_size = -(-max(waiting, default=0) // s.torch_dtype.itemsize)
+        host["spilled inputs"] = local * spill * spill_size * s.torch_dtype.itemsize
         if not s.on_gpu:
-            host["compute"] = ranks.local_size * sum(on_device(spill).values())
-        host[RESERVE] = ranks.local_size * (4 * 10**9 if s.on_gpu else 5 * 10**8 + sum(on_device(spill).values()) // 4)
-        scratch = cold if s.state_dir else 0
-        return Plan(host, on_device(spill), self._host_free, self._device_free, spill, inputs // e, chunk, scratch)
+            host["compute"] = local * sum(device.values())
+        host[RESERVE] = local * (4 * 10**9 if s.on_gpu else 5 * 10**8 + sum(device.values()) // 4)
+        scratch = needs.optimizer if s.state_dir else 0
+        return Plan(
+            host, device, self._host_free, self._device_free, spill, spill_size, needs.chunk, scratch, keep, roomy
+        )
+
+    def _tokens_that_keep_all(self, s: Settings, c: model.GPT, blocks: int) -> int:
+        """The largest step at which every block would keep its activations."""
+
+        def with_rows(rows: int) -> Settings:
+            batch_size = min(rows, s.batch_size)
+            return replace(s, batch_size=batch_size, gradient_accumulation_steps=rows // batch_size, recompute="auto")
+
+        rows = bisect.bisect(range(1, 2**20), False, key=lambda rows: self.plan(with_rows(rows), c).keep < blocks)
+        return rows and with_rows(rows).rows * s.block_size
 
     def describe(self, s: Settings, c: model.GPT) -> str:
         p, n, micro = self.plan(s, c), model.parameters(c), s.batch_size * s.block_size
 
         def too_many(steps: int) -> bool:
-            return bool(self.plan(replace(s, gradient_accumulation_steps=steps), c).lacks())
+            return bool(self.plan(replace(s, gradient_accumulation_steps=steps, recompute="all"), c).lacks())
 
         def parts(by_part: dict[str, int], free: int | None) -> str:
             listed = ", ".join(f"{name} {gb(size)}" for name, size in by_part.items() if size)
@@ -121,8 +155,15 @@ class Planner:
             "step": f"{s.rows * s.block_size:,} tokens ({s.gradient_accumulation_steps} x {s.batch_size} x "
             f"{s.block_size}); at most {most:,} would fit",
         }
+        blocks = len(model.units(c)) - 2
+        if not s.eval_only:
+            enough = self._tokens_that_keep_all(s, c, blocks)
+            rows["keep"] = f"{p.keep} of {blocks} blocks keep their activations, and backward recomputes the others; "
+            rows["keep"] += (
+                f"all would at up to {enough:,} tokens a step" if enough else "no step is small enough for all"
+            )
         if p.spill:
-            rows["spill"] = f"the inputs of the first {p.spill} of {c.n_layer} blocks wait for backward on the host"
+            rows["spill"] = f"the inputs of the first {p.spill} of {blocks} blocks wait for backward on the host"
         if s.save and not s.eval_only:
             room = gb(checkpoint_room(s, c))
             rows["disk"] = f"{room} in {s.out_dir}: a checkpoint is {gb(_checkpoint_bytes(s, c))}, and saving needs two"
@@ -168,11 +209,6 @@ class Planner:
                     break
 
 
-def head_chunk(s: Settings, c: model.GPT) -> int:
-    """The most tokens that the head takes at a time. Kernels overflow from 2^31 logits."""
-    return min(s.tile_size // 4, (2**31 - 1) // c.vocab_size)
-
-
 def _checkpoint_bytes(s: Settings, c: model.GPT) -> int:
     return model.parameters(c) * (12 if s.save_optimizer else s.torch_dtype.itemsize)
 
@@ -185,10 +221,3 @@ def _older_weights(s: Settings) -> int:
 def checkpoint_room(s: Settings, c: model.GPT) -> int:
     """Disk for the last checkpoint, the one being written, and the older weights that stay."""
     return 2 * _checkpoint_bytes(s, c) + _older_weights(s) * model.parameters(c) * s.torch_dtype.itemsize
-
-
-def _working(units: list[model.Unit], s: Settings, micro: int, chunk: int) -> int:
-    """The most that one template holds. The last takes a chunk of a micro-batch at a time."""
-    load = Load(micro, s.block_size, s.torch_dtype.itemsize, bool(s.compile))
-    *body, head = units
-    return max(head.costs(load._replace(tokens=chunk)).working, *(unit.costs(load).working for unit in body))

@@ -75,6 +75,9 @@ class Settings:
     host_memory_gb: float | None = option(None, "plan for this much RAM instead of what is free", 0)
 
     _: KW_ONLY
+    recompute: Literal["auto", "all"] = option(
+        "auto", "auto keeps activations while spare memory lasts; all keeps none"
+    )
     keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1)
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed")
 

@@ -6,18 +6,18 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-import checkpoint
+import hub
 from configure import machine
 from data import prepare, store, tokenizer
+from engine.records import Batch
 from model import IGNORE
 from refusal import Refusal
 from replay import seed_of
-from stream import Batch
 
 _REAL = 0.9  # the least share of a micro-batch's tokens that are not padding
 _SCANNED = 1 << 26  # ids that are checked before training; later ones are checked as they are read
@@ -25,6 +25,13 @@ _STRETCH, _STRETCHES = 1 << 20, 256  # the bytes that a fingerprint covers
 _FINEWEB = """. To make it (28 GB to download):
   hf download HuggingFaceFW/fineweb-edu --repo-type dataset --include "sample/10BT/*" --local-dir data/fineweb-edu-raw
   python data/prepare.py data/fineweb-edu-raw/sample/10BT --out=data/fineweb-edu --tokenizer={} --val_fraction=0.001"""
+
+
+class _Model(Protocol):
+    """The model that will read the data, such as a checkpoint.Folder."""
+
+    name: str
+    files: hub.Files
 
 
 def find(name: str) -> Path | None:
@@ -39,7 +46,7 @@ def describe(name: str) -> store.Meta:
     return store.Meta(256 if name == "stdlib" else None)
 
 
-def _standard_library(model: checkpoint.Folder | None) -> Path:
+def _standard_library(model: _Model | None) -> Path:
     """The default data set, prepared on first use: as bytes, or with the tokenizer of the model that will read it."""
     own = model and tokenizer.present(model.files) and tokenizer.vocabulary(model.files)
     own = own if own != tokenizer.vocabulary(tokenizer.of_bytes()) else None
@@ -210,7 +217,7 @@ class Split:
 
 
 class Dataset:
-    def __init__(self, name: str, model: checkpoint.Folder | None = None) -> None:
+    def __init__(self, name: str, model: _Model | None = None) -> None:
         folder = find(name) or (_standard_library(model) if name == "stdlib" else None)
         if folder is None:
             how = "; data/prepare.py makes one"

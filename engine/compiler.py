@@ -19,6 +19,8 @@ def options(ragged: bool) -> dict[str, Any]:
     """For `torch.compile`. `ragged` says that one graph must serve rows of any length."""
     config.fallback_random = True  # or two graphs of one template would draw different dropout masks
     torch._dynamo.config.recompile_limit = 64  # every template counts against one limit
+    # A kept graph then leaves out what is cheap to work out again, such as SwiGLU's product: a third of its memory.
+    torch._functorch.config.ban_recompute_materialized_backward = False
     chosen = {
         "triton.autotune_pointwise": False,  # tuning would copy the fp32 sums, for which there is no room
         "post_grad_custom_post_pass": _FuseSums(),

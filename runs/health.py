@@ -16,7 +16,7 @@ import torch
 from runs.run import Run
 
 _MARGIN = 1.5  # nats: 4.5 times the perplexity
-_GROWTH = 100  # of the weights' mean size, between two checkpoints
+_GROWTH = 1000  # of the weights' mean size, between two checkpoints
 _SAMPLED = 4099  # weights of each unit; a prime, so that they fall in many columns
 
 

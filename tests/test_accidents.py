@@ -52,19 +52,18 @@ def kill():
 
 @pytest.mark.parametrize("rate", [30, 1e6, 1e30])
 @pytest.mark.parametrize("more", [{}, dict(eval_iters=0, max_iters=4), dict(eval_iters=0, save_minutes=1e-9)])
-def test_a_run_that_diverges_keeps_its_healthy_checkpoint(rate, more, tokens):
+def test_a_run_that_diverges_keeps_its_healthy_checkpoint(rate, more, tokens, capsys):
     whole = run(tokens, "whole", max_iters=3)
     run(tokens, max_iters=3)
-    with pytest.raises(Refusal, match="diverged") as refusal:
+    with contextlib.suppress(Refusal):  # if not even the weights are finite
         run(tokens, **dict(learning_rate=rate, grad_clip=0, max_iters=9) | more)
     assert_same(saved("out/latest"), saved("whole/latest"))
-    train.main(str(refusal.value).split("python train.py")[1].split())
+    train.main(re.search("diverged.*python train.py(.*)", capsys.readouterr().err)[1].split())
     assert log() == whole
 
 
 def test_a_diverged_model_is_set_aside_and_a_slow_decline_does_not_pass(tokens, capsys):
-    with pytest.raises(Refusal, match="diverged"):
-        run(tokens, learning_rate=12, warmup_iters=60, max_iters=40, eval_interval=1)
+    run(tokens, learning_rate=12, warmup_iters=60, max_iters=40, eval_interval=1)
     assert "warning: the run has diverged" in capsys.readouterr().err
     assert log(key="val_loss")[step_of()] < 8 and step_of("out/diverged") == 40
     assert run(tokens, "look", init_from="out/diverged", eval_only=True)[0]["val_loss"] == log(key="val_loss")[-1]

@@ -234,7 +234,7 @@ def test_compiled_gradients_are_right_with_dropout_and_one_graph_serves_every_la
 
     torch._dynamo.reset()
     counters.clear()
-    with engine_of(replace(TINY, dropout=0.2), runner=Runner(compile=True, ragged=True)) as engine:
+    with engine_of(replace(TINY, dropout=0.2), runner=Runner(compile=True, ragged=True), keep=1) as engine:
         for seed, shapes in enumerate([((2, 9), (3, 5)), ((4, 11), (5, 3)), ((3, 3), (2, 16))]):
             check_gradients(engine, *batches_of(seed, shapes), tolerance=1e-5)
-            assert counters["stats"]["unique_graphs"] == 3  # a block's forward, its backward, and the head
+            assert counters["stats"]["unique_graphs"] == 4  # a block's forward and backward, a kept one, and the head

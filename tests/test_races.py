@@ -22,12 +22,17 @@ from refusal import Refusal
 
 SETUPS = {
     "running, spilled, two ranks": dict(clip_mode="running", spill=3, ranks=TwoRanks, dtype=torch.bfloat16),
-    "global, tied, dropout": dict(clip_mode="global", c=replace(TINY, tie_embeddings=True, dropout=0.1)),
-    "running, tiled, on disk": dict(clip_mode="running", spill=1, c=replace(TINY, tile=6, dropout=0.1), disk=True),
+    "global, tied, dropout, kept": dict(clip_mode="global", keep=2, c=replace(TINY, tie_embeddings=True, dropout=0.1)),
+    "running, tiled, on disk": dict(
+        clip_mode="running", spill=1, keep=1, roomy=True, c=replace(TINY, tile=6, dropout=0.1), disk=True
+    ),
 }
+ENGINE = ["engine.lanes", "engine.gradients", "engine.waiting", "stream"]  # each imports only those before it
+SOURCES = {name: (ROOT / f"{name.replace('.', '/')}.py").read_text() for name in ENGINE}
 WAITS = [
-    node.lineno
-    for node in ast.walk(ast.parse(Path(stream.__file__).read_text()))
+    (name, node.lineno)
+    for name, source in SOURCES.items()
+    for node in ast.walk(ast.parse(source))
     if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "wait"
 ]
 
@@ -64,13 +69,14 @@ def test_no_fault_and_equal_bits_under_random_delays(setup, delay_seed):
     assert gpu.values_fetched_by and "MainThread" not in gpu.values_fetched_by
 
 
-@pytest.mark.parametrize("line", WAITS)
-def test_taking_out_any_wait_is_caught(line, monkeypatch):
-    lines = Path(stream.__file__).read_text().splitlines()
+@pytest.mark.parametrize(("module", "line"), WAITS)
+def test_taking_out_any_wait_is_caught(module, line, monkeypatch):
+    lines = SOURCES[module].splitlines()
     assert "#" in lines[line - 1], "a wait says which hazard it prevents"
     lines[line - 1] = lines[line - 1].partition("wait(")[0] + "pass"
-    monkeypatch.setitem(sys.modules, "mutant", mutant := types.ModuleType("mutant"))
-    exec("\n".join(lines), vars(mutant))
+    for name, source in (SOURCES | {module: "\n".join(lines)}).items():
+        monkeypatch.setitem(sys.modules, name, mutant := types.ModuleType(name))
+        exec(source, vars(mutant))
     gpu, *_ = train(next(iter(SETUPS)), kind=mutant.Engine)
     assert any(fault.startswith("race") for fault in gpu.faults)
 

@@ -35,10 +35,16 @@ def test_two_then_three_ranks_then_one_equal_one_process(more):
     settings = RUN | more | dict(eval_interval=2)
     whole = run(CHATS, "whole", **settings)
     assert torchrun(2, **settings, max_iters=2).count("validation loss") == 2  # only one rank speaks
-    torchrun(3, **settings, max_iters=4)
+    torchrun(3, **settings, max_iters=4, recompute="all")
     for ours, theirs in zip(run(CHATS, **settings), whole, strict=True):
         assert ours == pytest.approx(theirs, rel=1e-5)
     assert_near(saved("out/latest"), saved("whole/latest"), 1e-4)
+
+
+def test_two_ranks_give_the_same_bits_whatever_they_keep():
+    for recompute in ("auto", "all"):
+        torchrun(2, **RUN, out_dir=recompute, recompute=recompute, max_iters=3, eval_iters=0)
+    assert_same(saved("auto/latest"), saved("all/latest"))
 
 
 def test_damage_is_found_whatever_the_ranks_that_saved_and_that_resume():

@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, SMALL, finish, flags, log, run, saved, start
 
 import gradcheck
-import stream
+import replay
 
 MLP, LION, Z_LOSS = re.findall(r"```diff\n--- (\S+)\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.DOTALL)
 
@@ -61,6 +61,6 @@ def test_an_extra_loss_term(tokens):
 
 
 def test_gradcheck_fails_when_recompute_draws_other_random_numbers(monkeypatch):
-    monkeypatch.setattr(stream, "reseed", lambda *_: None)
+    monkeypatch.setattr(replay, "reseed", lambda *_: None)
     with pytest.raises(SystemExit, match="FAILED"):
         gradcheck.main(["--dropout=0.3", "--device=cpu"])

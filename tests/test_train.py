@@ -234,10 +234,13 @@ def test_the_settings_that_a_refusal_suggests_do_fit(change):
         "configure/gpt7b_512k.py --n_layer=4 --block_size=131072 --gpu_memory_gb=25",
         "configure/gpt124m.py --n_layer=2 --gradient_accumulation_steps=1 --gpu_memory_gb=12 --qk_norm --dropout=0.1",
         "--device=cpu --n_embd=256 --n_layer=3",
+        "--device=cpu --n_embd=256 --n_layer=3 --recompute=all",
+        "--device=cpu --n_embd=64 --n_layer=6 --dtype=bfloat16 --qk_norm --dropout=0.1",
+        "--device=cpu --n_embd=64 --n_layer=6 --block_size=1024 --batch_size=1 --tile_size=128",
     ],
 )
 def test_the_plan_covers_the_real_step(words):
-    s, _ = settings.read(["--dry_run", *words.split()])
+    s, _ = settings.read(["--dry_run", "--compile=False", *words.split()])
     c = find_origin(s, {}).shape
     plan = Planner(s, Ranks()).plan(s, c)
     traced = trace_step(s, c, plan, "meta" if s.on_gpu else "cpu")
@@ -245,7 +248,7 @@ def test_the_plan_covers_the_real_step(words):
 
 
 def test_device_memory_is_flat_in_depth_but_for_the_saved_inputs():
-    s, _ = settings.read(["--device=cpu"])
+    s, _ = settings.read(["--device=cpu", "--recompute=all"])
     shapes = [replace(find_origin(s, {}).shape, n_layer=n) for n in (2, 20)]
     shallow, deep = (trace_step(s, c, Planner(s, Ranks()).plan(s, c)).peak for c in shapes)
     assert deep - shallow == 18 * s.rows * s.block_size * s.n_embd * 4

@@ -84,6 +84,22 @@ def test_each_config_steps_at_full_size(config):
     assert all(step["attention_calls"] for step in figures["steps"])  # cuDNN, the fastest on Hopper
 
 
+def test_with_room_for_every_graph_no_product_is_launched_twice():
+    figures = probe("configure/gpt7b.py", "--gradient_accumulation_steps=2", "--clip_mode=running", gb=141)
+    block, head = 2 * 3584 * (3584 + 512) + 3 * 3584 * 18944, 152064 * 3584
+    ratio = figures["steps"][1]["matrix_flop"] / (6 * 32768 * (28 * block + head))
+    print(f"matrix FLOP launched over the least possible: {ratio:.4f}")
+    assert ratio == 1 and not faults(figures, tight=True)
+
+
+def test_at_long_context_attention_runs_forward_once_and_evaluation_fits():
+    words = ["configure/gpt7b_512k.py", "--n_layer=4"]
+    assert (
+        probe(*words, "--max_iters=1", gb=75)["steps"][0]["attention_calls"] == 2 * 4 * 4
+    )  # directions, layers, key heads
+    assert not faults(probe(*words, "--eval_only", "--eval_iters=2", gb=40), tight=True)
+
+
 def test_no_config_is_left_out():
     configs = {path.stem for path in ROOT.glob("configure/*.py") if "\nout_dir" in path.read_text()}
     assert configs == {*CARDS, "finetune"}
@@ -101,7 +117,9 @@ def test_training_evaluation_saving_resuming_and_sampling():
 
 
 def test_the_bytes_moved_outside_the_products_are_what_the_predictor_charges():
-    figures = probe("configure/gpt7b.py", "--n_layer=1", "--vocab_size=512", "--max_iters=1", "--count-bytes")
+    figures = probe(
+        "configure/gpt7b.py", "--n_layer=1", "--vocab_size=512", "--max_iters=1", "--recompute=all", "--count-bytes"
+    )
     forward, _, backward = map(sum, figures["kernels"])
     print(f"a 7B block and 16k tokens: {forward / 1e9:.1f} GB forward, {backward / 1e9:.1f} GB backward")
     assert [forward, backward] == pytest.approx(figures["charged"], rel=0.03)
@@ -109,7 +127,9 @@ def test_the_bytes_moved_outside_the_products_are_what_the_predictor_charges():
 
 
 def test_the_checkpointed_baseline_launches_no_more_products_than_we_do():
-    launched = json.loads(succeed("tests/cuda/baseline.py", *SMALL, "--tile_size=2048").splitlines()[-1])
+    launched = json.loads(
+        succeed("tests/cuda/baseline.py", *SMALL, "--tile_size=2048", "--recompute=all").splitlines()[-1]
+    )
     assert launched["checkpointed"] == launched["nanomega"] > launched["resident"]
 
 
@@ -126,12 +146,12 @@ NORM = "def _norm(c: GPT, w: Weights, name: str, x: Tensor) -> Tensor:\n"
 BREAKS = {
     "over the plan": (
         "stream.py",
-        "        inputs = {}\n",
-        "        inputs = {-1: device.empty(2**32, torch.uint8)}\n",
+        "= Lanes(device)\n",
+        "= Lanes(device)\n        self._ = device.empty(2**33, torch.uint8)\n",
     ),
-    "far under the plan": ("configure/plan.py", "+ 16 * tokens", "+ 2**33"),
+    "far under the plan": ("configure/needs.py", "_TOKEN_BYTES = 16", "_TOKEN_BYTES = 2**18"),
     "a sync in a layer": ("model.py", NORM, f"{NORM}    x.sum().item()\n"),
-    "quadratic attention": ("model.py", ATTENTION, "y = (q @ q.mT).softmax(-1) @ q"),
+    "quadratic attention": ("layers/attention.py", ATTENTION, "y = (q @ q.mT).softmax(-1) @ q"),
 }
 
 

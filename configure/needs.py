@@ -1,0 +1,75 @@
+"""The bytes that a run needs, worked out from its units' own costs. plan.py fits them to a machine."""
+
+import math
+from collections import Counter
+
+import model
+from configure.settings import Settings
+from disk import BUFFER_BYTES
+from engine.records import RING
+from layers.costs import Load
+from ranks import Ranks
+from state import Layout, cold_bytes
+
+_TOKEN_BYTES = 16  # an id and a target
+
+
+def head_chunk(s: Settings, c: model.GPT) -> int:
+    """The most tokens that the head takes at a time. Kernels overflow from 2^31 logits."""
+    return min(s.tile_size // 4, (2**31 - 1) // c.vocab_size)
+
+
+class Needs:
+    """On the device they are one rank's, and on the host those of all the ranks there."""
+
+    def __init__(self, s: Settings, c: model.GPT, ranks: Ranks, ragged: bool) -> None:
+        self.s, self._ranks = s, ranks
+        self._units = model.units(c)
+        self._layouts = {unit.name: Layout(unit.shapes, ranks.size) for unit in self._units}
+        self._largest = max(layout.size for layout in self._layouts.values())
+        self._parameters = ranks.local_size * sum(layout.share for layout in self._layouts.values())
+        self.optimizer = 0 if s.eval_only else self._parameters * cold_bytes(s.torch_dtype)
+
+        multiple = s.length_multiple if ragged else 1
+        length = math.ceil(s.block_size / multiple) * multiple
+        self._load = Load(s.batch_size * length, length, s.torch_dtype.itemsize, bool(s.compile))
+        self.chunk = min(self._load.tokens, head_chunk(s, c))
+        self.blocks = [unit.costs(self._load) for unit in self._units[1:-1]]
+
+        # Conversations make uneven micro-batches, so a rank may get up to one more than its share.
+        uneven = ragged and ranks.size > 1
+        self.micro_batches = math.ceil(s.gradient_accumulation_steps / ranks.size) + uneven
+        self._one_input = self._load.tokens * c.n_embd * self._load.itemsize
+        self.inputs = self.micro_batches * self._one_input  # of one block
+        self.evaluated_inputs = min(2 * self.micro_batches, s.eval_iters + uneven) * self._one_input
+
+    def waiting(self, roomy: bool) -> list[int]:
+        """For each block, what a recompute starts from."""
+        remembered = [costs.remembered + roomy * costs.remembered_if_roomy for costs in self.blocks]
+        return [self.inputs + self.micro_batches * more for more in remembered]
+
+    def fixed_on_device(self, roomy: bool, keeping: bool) -> dict[str, int]:
+        e, tokens = self._load.itemsize, self.micro_batches * self._load.tokens
+        first = self._units[0].costs(self._load)
+        head = self._units[-1].costs(self._load._replace(tokens=self.chunk))
+        parts = {"weight slots": 2 * e * self._largest}
+        if self.s.eval_only:
+            working = max(costs.forward_working for costs in (first, *self.blocks, head))
+            return parts | {"working": working + 2 * _TOKEN_BYTES * tokens}
+        # The plan counts a block's kept graph, or its remembered attention, under another heading.
+        blocks = [c.working - (c.kept if keeping else roomy * c.remembered_if_roomy) for c in self.blocks]
+        working = max(first.working, *blocks, head.working + self._one_input)
+        visits = Counter(unit.name for unit in self._units)
+        shared = sum(self._layouts[name].size for name, n in visits.items() if n > 1)
+        rounded = e * self._largest // self._ranks.size if e < 4 else 0  # a gradient on its way down
+        sums = 4 * (2 * self._largest + shared) + rounded
+        return parts | {"working": working + _TOKEN_BYTES * tokens, "gradient sums": sums}
+
+    def fixed_on_host(self) -> dict[str, int]:
+        s, e, local = self.s, self._load.itemsize, self._ranks.local_size
+        parts = {"weights": e * self._parameters}
+        if s.eval_only:
+            return parts
+        parts |= {"disk buffers": local * BUFFER_BYTES} if s.state_dir else {"optimizer": self.optimizer}
+        ring = local * RING * self._largest // self._ranks.size
+        return parts | {"gradients": e * (self._parameters if s.keeps_gradients else ring)}

@@ -1,0 +1,123 @@
+"""A gradient's way from its fp32 sum on the device, down to the host, through the clip and into the optimizer."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import cycle
+
+import torch
+from torch import Tensor
+
+from device import Device, wait
+from engine.lanes import Lanes
+from engine.records import RING
+from model import Unit, Weights
+from state import ALIGN, HostState, States
+
+Optimize = Callable[[HostState, Tensor, float], None]  # updates a unit with a gradient and the factor that clips it
+
+
+@dataclass
+class _Buffer:
+    data: Tensor
+    free: Future | None = None  # the job that reads it last
+
+
+def _clip_scale(squares: dict[str, float], shares: dict[str, float], limit: float) -> float:
+    """The factor that clips the gradient, judged by the squared norms of the units seen so far.
+
+    Their sum is divided by the share that the same units had in the last step. Once all are seen, this is exact.
+    """
+    share = sum(shares[name] for name in squares) if len(squares) < len(shares) else 1.0
+    norm = math.sqrt(sum(squares.values()) / share)
+    return min(1.0, limit / (norm + 1e-6)) if limit else 1.0
+
+
+class Gradients:
+    """In each backward pass: `sums` and then `send` for every unit, and at the end `finish`."""
+
+    def __init__(
+        self, units: list[Unit], states: States, device: Device, lanes: Lanes, grad_clip: float, clip_mode: str
+    ) -> None:
+        self._states, self._device, self._lanes, self._limit = states, device, lanes, grad_clip
+        self._defers = clip_mode == "global" and grad_clip > 0  # no update until the whole norm is known
+        sizes = {name: sum(map(math.prod, state.unit.shapes.values())) for name, state in states.items()}
+        self.shares = {name: size / sum(sizes.values()) for name, size in sizes.items()}  # of the squared norm
+        self.updated: dict[str, Future] = {}  # each unit's last update
+        self._open: dict[str, _Buffer] = {}  # the sums that are being added to
+        self._squares: dict[str, Future] = {}  # of the norms of this pass's units so far
+        self._deferred: list[tuple[str, _Buffer, Future]] = []
+        if states[units[0].name].train:
+            self._allocate(units)
+
+    def _allocate(self, units: list[Unit]) -> None:
+        device, layouts = self._device, {name: state.layout for name, state in self._states.items()}
+        largest = max(layouts.values(), key=lambda layout: layout.size)
+        self._slots = cycle([_Buffer(device.empty(largest.size, torch.float32)) for _ in range(2)])
+        shared = [name for name in layouts if sum(unit.name == name for unit in units) > 1]
+        self._shared = {name: _Buffer(device.empty(layouts[name].size, torch.float32)) for name in shared}
+        last_visits = dict.fromkeys(unit.name for unit in units)  # backward meets these last to first
+        arriving = [layouts[name].share for name in reversed(last_visits)]
+        landing = arriving if self._defers else [largest.share] * RING
+        self._on_host = cycle([_Buffer(device.pinned(n, device.dtype)) for n in landing])
+
+    def sums(self, name: str) -> Weights:
+        """Where a unit's gradients add up. A shared unit's stay open from one visit to the next."""
+        layout = self._states[name].layout
+        if name not in self._open:
+            self._open[name] = self._shared.get(name) or next(self._slots)
+            wait(self._open[name].free)  # the gradient that was here has gone down
+            self._open[name].data[: layout.size].zero_()
+        return layout.bind(self._open[name].data)
+
+    def send(self, name: str, loss: Future, optimize: Optimize) -> None:
+        """A unit's gradient is complete."""
+        on_host = next(self._on_host)
+        arrived = self._download(name, self._open.pop(name), on_host)
+        if self._defers:
+            self._deferred.append((name, on_host, arrived))
+        else:
+            self._update(name, on_host, arrived, loss, optimize)
+
+    def finish(self, loss: Future, optimize: Optimize) -> float:
+        """The norm of the whole gradient. The last updates end after this returns."""
+        while self._deferred:  # in the order that the next forward needs them
+            self._update(*self._deferred.pop(), loss, optimize)
+        squares = {name: square.result() for name, square in self._squares.items()}
+        self._squares.clear()
+        square = sum(squares.values()) if math.isfinite(loss.result()) else math.nan
+        if 0 < square < math.inf:
+            self.shares = {name: max(part / square, 1e-30) for name, part in squares.items()}
+        return math.sqrt(square)
+
+    def _download(self, name: str, sums: _Buffer, on_host: _Buffer) -> Future:
+        device, layout = self._device, self._states[name].layout
+        flat, read = sums.data[: layout.size], on_host.free
+
+        def reduce() -> float:
+            with device.span("network" if device.ranks.size > 1 else "download", "reduce", name):
+                rows = device.ranks.reduce(flat).view(-1, ALIGN)  # one long fp32 sum would lose digits
+                return device.ranks.total(torch.linalg.vector_norm(rows, dim=1).square().sum(dtype=torch.float64))
+
+        def download() -> None:
+            wait(square)  # the ranks' gradients have been summed
+            wait(read)  # Adam has finished with the gradient that was in the host buffer
+            with device.span("download", "gradient", name):
+                self._lanes.copy([on_host.data[: layout.share]], [device.ranks.share(flat).to(device.dtype)])
+
+        square = self._squares[name] = self._lanes.after_compute(reduce)
+        sums.free = self._lanes.download.submit(download)
+        return sums.free
+
+    def _update(self, name: str, on_host: _Buffer, arrived: Future, loss: Future, optimize: Optimize) -> None:
+        squares, shares = dict(self._squares), self.shares  # as they are now, however late the job runs
+
+        def update() -> None:
+            wait(arrived)  # Adam runs only after the download
+            known = {unit: square.result() for unit, square in squares.items()}
+            if math.isfinite(loss.result() + sum(known.values())):  # nothing else may reach the weights or moments
+                with self._device.span("adam", "update", name):
+                    optimize(self._states[name], on_host.data, _clip_scale(known, shares, self._limit))
+
+        on_host.free = self.updated[name] = self._lanes.adam.submit(update)

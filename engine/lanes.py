@@ -1,0 +1,62 @@
+"""The lanes that run beside compute: upload, download, Adam and, with several ranks, the network.
+
+A lane is one thread that runs its jobs in order. A job is given its buffers when it is submitted, waits only for
+work submitted before it, and ends only when its own copies have: so lanes cannot deadlock, and no tensor is freed
+under a copy. The network lane carries every collective.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from torch import Tensor
+
+from device import Device, wait
+
+
+class Lanes:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.upload = device.lane("upload")
+        self.download = device.lane("download")
+        self.adam = device.lane("adam")
+        self.network = device.lane("network") if device.ranks.size > 1 else self.download
+
+    def move(
+        self, lane: str, job: str, unit: str, to: list[Tensor], sources: list[Tensor], after: Future | None = None
+    ) -> Future:
+        """Copy on the lane "upload" or "download", once compute has got this far."""
+        computed = self._device.mark()
+
+        def move() -> None:
+            wait(computed)  # compute has finished reading what is overwritten, and writing what is read
+            wait(after)  # weights go up only after their update, so no step sees a stale one
+            with self._device.span(lane, job, unit):
+                self.copy(to, sources)
+
+        return getattr(self, lane).submit(move)
+
+    def copy(self, to: list[Tensor], sources: list[Tensor]) -> None:
+        """For a job that is running on a lane."""
+        for target, source in zip(to, sources):
+            target.copy_(source, non_blocking=True)
+        wait(self._device.mark())  # a job ends only when its copies have
+
+    def after_compute(self, job: Callable[[], Any]) -> Future:
+        """Run `job` on the network lane, once compute has got this far."""
+        computed = self._device.mark()
+
+        def run() -> Any:
+            wait(computed)  # a loss or a gradient is read only when it is complete
+            return job()
+
+        return self.network.submit(run)
+
+    def total(self, value: Tensor) -> Future:
+        """A scalar's sum over the ranks, fetched by a lane so that the compute thread never waits for a value."""
+        return self.after_compute(lambda: self._device.ranks.total(value))
+
+    def close(self) -> None:
+        for finish in (False, True):  # first cancel what has not started, as a running job may be waiting for it
+            for lane in (self.upload, self.download, self.adam, self.network):
+                lane.shutdown(wait=finish, cancel_futures=True)

@@ -1,0 +1,18 @@
+"""What goes into a step and what comes out. The loader and the plan need these, and not the engine."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+RING = 3  # host gradient buffers when Adam overlaps backward: one filling, one being read, one of slack
+
+
+class Batch(NamedTuple):
+    x: Tensor  # (B, T) inputs
+    y: Tensor  # (B, T) targets
+    number: int = 0  # its place in the step over all ranks, which seeds its random numbers
+
+
+class Step(NamedTuple):
+    loss: float
+    grad_norm: float  # not finite if any unit went without its update

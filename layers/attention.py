@@ -1,0 +1,83 @@
+"""Causal attention, with what torch's own function has no place for: a window, sinks, and an output that is remembered.
+
+For those, the kernel's forward and backward are called apart, with the output and its log-sum-exp between them.
+No mask or table of scores ever grows with the square of the length.
+
+B rows, T positions, H query heads, G key heads, D head size.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from layers import kernels
+from layers.notes import Notes
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, sinks: Tensor | None = None) -> Tensor:
+    """(B, T, H, D), and (B, T, G, D) twice -> (B, T, H·D).
+
+    With a `window`, a query sees that many keys, its own included. A sink is one more logit for a head, with no value.
+    """
+    if window or sinks is not None:
+        return _Attended.apply(window, q, k, v, sinks, *_forward(q, k, v, window, sinks)).flatten(2)
+    group = q.size(2) // k.size(2)
+    if group > 1 and q.is_cuda and q.dtype == torch.float32:  # CUDA's fused fp32 kernel cannot share keys
+        k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))
+    return y.transpose(1, 2).flatten(2)
+
+
+def attend_long(q: Tensor, k: Tensor, v: Tensor, notes: Notes, window: int = 0, sinks: Tensor | None = None) -> Tensor:
+    """The same for long rows. One key head at a time keeps the kernel's operands under 2^31 elements.
+
+    Attention is then nearly all the work, so its output is remembered where there is room.
+    """
+    n = k.size(2)
+    outputs = []
+    for i, qkv in enumerate(zip(q.chunk(n, 2), k.chunk(n, 2), v.chunk(n, 2))):
+        its_sinks = None if sinks is None else sinks.chunk(n)[i]
+        forward = partial(_forward, *qkv, window, its_sinks)
+        result = notes.remember(f"attention {i}", forward) if notes.roomy and not window else forward()
+        outputs.append(_Attended.apply(window, *qkv, its_sinks, *result))
+    return torch.cat(outputs, dim=2).flatten(2)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The output (B, T, H, D) and the log-sum-exp (B, H, T), with no gradient."""
+    out, lse = kernels.attention(q.detach(), k.detach(), v.detach(), window)
+    if sinks is None:
+        return out, lse
+    with_sink = torch.logaddexp(lse, sinks.detach().to(lse.dtype)[:, None])
+    return (out * (lse - with_sink).exp().mT[..., None]).to(out.dtype), with_sink
+
+
+class _Attended(torch.autograd.Function):
+    """Gives an output that is already known its gradients.
+
+    The kernel's backward is exact for sinks too, if its output and log-sum-exp include them. Scaling the kernel's
+    output under autograd would not be, as the log-sum-exp has no gradient.
+    """
+
+    @staticmethod
+    def forward(window: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor) -> Tensor:
+        return out.view_as(out)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.window = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        dq, dk, dv = kernels.attention_backward(*(t.detach() for t in (dy, q, k, v, out, lse)), ctx.window)
+        d_sinks = None
+        if sinks is not None:
+            share = (sinks.to(lse.dtype)[:, None] - lse).exp()  # (B, H, T): of each softmax, what the sink takes
+            d_sinks = -(share * (dy.to(lse.dtype) * out).sum(-1).mT).sum((0, 2)).to(sinks.dtype)
+        return None, dq, dk, dv, d_sinks, None, None

@@ -1,0 +1,139 @@
+"""Causal attention's forward and backward as two operators, on the fastest kernel that takes the case.
+
+q, the output and their gradients are (B, T, H, D); k and v are (B, T, G, D); the log-sum-exp is (B, H, T).
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+aten = torch.ops.aten
+_SCORES = 1 << 26  # the most that the portable path holds at a time
+
+
+def _kernel(q: Tensor, k: Tensor, v: Tensor, window: int) -> str:
+    windowed = 0 < window < q.size(1)
+    if not q.is_cuda:
+        return "portable" if windowed else "cpu"
+    if q.dtype == torch.float32:
+        return "portable"
+    if windowed or q.size(3) > 128:
+        return "flash"
+    q, k, v = _heads_first(q, k, v)
+    choice = torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=True)
+    return "cudnn" if choice == SDPBackend.CUDNN_ATTENTION.value else "flash"
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [t.transpose(1, 2) for t in tensors]
+
+
+def _flash_window(window: int) -> dict[str, int]:
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+
+
+@torch.library.custom_op("nanomega::attention", mutates_args=())
+def attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
+    q, k, v = (t.contiguous() for t in (q, k, v))
+    T = q.size(1)
+    match _kernel(q, k, v, window):
+        case "cpu":
+            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_heads_first(q, k, v), is_causal=True)
+            out = out.transpose(1, 2)
+        case "cudnn":
+            out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*_heads_first(q, k, v), None, True, is_causal=True)
+            out, lse = out.transpose(1, 2), lse.flatten(2)
+        case "flash":
+            out, lse, *_ = aten._flash_attention_forward(
+                q, k, v, None, None, T, T, 0.0, True, False, **_flash_window(window)
+            )
+        case _:
+            out, lse = _portable(q, k, v, window)
+    return out.contiguous(), lse.contiguous()
+
+
+@torch.library.custom_op("nanomega::attention_backward", mutates_args=())
+def attention_backward(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, window: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    dy, q, k, v, out, lse = (t.contiguous() for t in (dy, q, k, v, out, lse))
+    T, inputs = q.size(1), (dy, q, k, v, out)
+    match _kernel(q, k, v, window):
+        case "cpu":
+            backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+            gradients = _heads_first(*backward(*_heads_first(*inputs), lse, 0.0, True))
+        case "cudnn":
+            backward, seed = aten._scaled_dot_product_cudnn_attention_backward, q.new_empty((), dtype=torch.int64)
+            unused = (seed, seed, None, None, None)  # for dropout, a bias, and rows of varied length
+            gradients = _heads_first(*backward(*_heads_first(*inputs), lse[..., None], *unused, T, T, 0.0, True))
+        case "flash":
+            seeds = (q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64))  # for dropout
+            backward = aten._flash_attention_backward
+            gradients = backward(*inputs, lse, None, None, T, T, 0.0, True, *seeds, **_flash_window(window))
+        case _:
+            gradients = _portable_backward(*inputs, lse, window)
+    dq, dk, dv = (t.contiguous() for t in gradients)
+    return dq, dk, dv
+
+
+@attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
+    B, T, H, _ = q.shape
+    return q.new_empty(q.shape), q.new_empty((B, H, T), dtype=_wide(q))
+
+
+@attention_backward.register_fake
+def _(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, window: int) -> tuple[Tensor, ...]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _wide(t: Tensor) -> torch.dtype:
+    return torch.promote_types(t.dtype, torch.float32)
+
+
+def _grouped(t: Tensor, groups: int, cut: slice) -> Tensor:  # (B, T, H, D) -> (B, G, H/G, t, D)
+    return t[:, cut].transpose(1, 2).unflatten(1, (groups, -1)).to(_wide(t))
+
+
+def _ungrouped(t: Tensor) -> Tensor:  # (B, G, H/G, t, D) -> (B, t, H, D)
+    return t.flatten(1, 2).transpose(1, 2)
+
+
+def _strips(q: Tensor, k: Tensor, window: int) -> Iterator[tuple[slice, slice, Tensor]]:
+    """A few queries at a time, the keys that they see, and their masked scores (B, G, H/G, queries, keys)."""
+    B, T, H, D = q.shape
+    reach = min(window or T, T)
+    height = max(1, min(128, _SCORES // (B * H * reach)))
+    places = torch.arange(T, device=q.device)
+    for start in range(0, T, height):
+        queries = slice(start, start + height)
+        keys = slice(max(0, start - reach + 1), start + height)
+        scores = _grouped(q, k.size(2), queries) @ _grouped(k, k.size(2), keys).mT * D**-0.5
+        back = places[queries, None] - places[keys]
+        yield queries, keys, scores.masked_fill_((back < 0) | (back >= reach), -torch.inf)
+
+
+def _portable(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
+    out, lses = torch.empty_like(q), []
+    for queries, keys, scores in _strips(q, k, window):
+        out[:, queries] = _ungrouped(scores.softmax(-1) @ _grouped(v, k.size(2), keys))
+        lses.append(scores.logsumexp(-1).flatten(1, 2))
+    return out, torch.cat(lses, dim=2)
+
+
+def _portable_backward(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, window: int
+) -> list[Tensor]:
+    G = k.size(2)
+    dq, dk, dv = (torch.zeros_like(t, dtype=_wide(t)) for t in (q, k, v))
+    for queries, keys, scores in _strips(q, k, window):
+        chances = (scores - lse[:, :, queries, None].unflatten(1, (G, -1))).exp()
+        d_out = _grouped(dy, G, queries)
+        mean = (d_out * _grouped(out, G, queries)).sum(-1, keepdim=True)
+        d_scores = chances * (d_out @ _grouped(v, G, keys).mT - mean) * q.size(3) ** -0.5
+        dq[:, queries] = _ungrouped(d_scores @ _grouped(k, G, keys))
+        dk[:, keys] += (d_scores.mT @ _grouped(q, G, queries)).sum(2).transpose(1, 2)
+        dv[:, keys] += (chances.mT @ d_out).sum(2).transpose(1, 2)
+    return [t.to(q.dtype) for t in (dq, dk, dv)]
