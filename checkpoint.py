@@ -21,16 +21,17 @@ import torch
 import families
 import hub
 from formats import checksums, tensors
+from formats.arrangement import PLAIN, Arrangement
 from formats.tensors import Stored
 from ranks import Ranks
 from refusal import Refusal
 from state import HostState, Planes, States, each_block, raw
+from zoo import quantised
 
 FORMAT = 1
 STATE = "optimizer/state.json"
 INDEX = "model.safetensors.index.json"
 SIDE_FILES = (*hub.TOKENIZER_FILES, "generation_config.json")
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class NotFinite(Refusal):
@@ -54,6 +55,9 @@ class Folder:
         self.config = hub.read_json(self.path / "config.json")
         self.shape = families.read_config(self.config, f"{name}/config.json")
         self.files = hub.read_files(self.path, SIDE_FILES)
+        self.arrangement = Arrangement(
+            families.in_pieces(self.config)
+        )  # the usual one, until `load` has seen the files
 
     def check_record(self) -> None:
         """Before a run continues: the small files are as they were written. The first release kept no checksums."""
@@ -144,7 +148,7 @@ class Folder:
             stored = tensors.index(path)
             for name, shape in _named(state).items():
                 for plane in ["lo"] * (weights[name].dtype == "BF16") + ["m", "v"] * needed:
-                    _expect(stored, path, f"{name}.{plane}", shape, ("I16",) if plane == "lo" else ("F32",))
+                    tensors.expect(stored, path, f"{name}.{plane}", shape, ("I16",) if plane == "lo" else ("F32",))
             return stored
         except Refusal as error:
             if needed:
@@ -172,35 +176,29 @@ class Folder:
             for name, tensor in tensors.index(folder / file).items():
                 if stored.setdefault(name, tensor) is not tensor:
                     raise Refusal(f"{self.name} holds the tensor {name} twice")
-        head = stored.pop(_HEAD, None) if self.shape.tie_embeddings else None
-        if head and not tensors.same(stored.setdefault(_EMBEDDING, head), head):
-            raise Refusal(f"{self.name} says that its embeddings are tied, but {_HEAD} differs from {_EMBEDDING}")
-        wanted = {name: shape for state in states.values() for name, shape in _named(state).items()}
-        for name, shape in wanted.items():
-            _expect(stored, self.name, name, shape, ("F32", "BF16", "F16"))
-        for name in sorted(stored.keys() - wanted.keys()):
-            if not name.endswith("rotary_emb.inv_freq"):  # old files hold these, which are no weights
-                raise Refusal(f"{self.name} has an extra tensor, {name}, that the model has no use for")
-        return stored
+        if quantisation := self.config.get("quantization_config"):
+            try:
+                stored = quantised.decode(stored, quantisation)
+            except Refusal as error:
+                raise Refusal(f"{self.name}: {error}") from None
+        units = [state.unit for state in states.values()]
+        self.arrangement = self.arrangement.fitted_to(stored, units)
+        return self.arrangement.find(stored, units, self.shape.tie_embeddings, self.name)
 
 
-def _expect(stored: dict[str, Stored], where: object, name: str, shape: tuple, dtypes: tuple[str, ...]) -> None:
-    if name not in stored:
-        raise Refusal(f"{where} is missing the tensor {name}")
-    if stored[name].dtype not in dtypes:
-        raise Refusal(f"{where}: {name} is {stored[name].dtype}, not {'/'.join(dtypes)}; is it quantised?")
-    if stored[name].shape != shape:
-        raise Refusal(f"{where}: {name} has the shape {stored[name].shape}, and the config implies {shape}")
-
-
-def _headers(states: States, optimizer: bool) -> hub.Files:
+def _headers(states: States, optimizer: bool, arrangement: Arrangement) -> hub.Files:
     """The start of each file of tensors, and the index."""
     files: hub.Files = {}
     index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
     for unit, state in states.items():
         shapes, dtype = _named(state), _dtype(state.weight)
-        files[f"model-{unit}.safetensors"] = tensors.header({name: (dtype, shape) for name, shape in shapes.items()})
-        index["weight_map"] |= dict.fromkeys(shapes, f"model-{unit}.safetensors")
+        weights = {
+            stored: (dtype, shape)
+            for name in state.unit.shapes
+            for stored, shape in arrangement.names(state.unit, name).items()
+        }
+        files[f"model-{unit}.safetensors"] = tensors.header(weights)
+        index["weight_map"] |= dict.fromkeys(weights, f"model-{unit}.safetensors")
         index["metadata"]["total_size"] += tensors.BYTES[dtype] * sum(map(math.prod, shapes.values()))
         if optimizer:
             planes = {"m": "F32", "v": "F32"} | ({"lo": "I16"} if dtype == "BF16" else {})
@@ -209,21 +207,31 @@ def _headers(states: States, optimizer: bool) -> hub.Files:
     return files | {INDEX: hub.to_json(index)}
 
 
-def file_names(states: States, files: hub.Files, optimizer: bool = True) -> list[str]:
+def file_names(states: States, files: hub.Files, optimizer: bool, arrangement: Arrangement) -> list[str]:
     """What `write` creates."""
-    return [*files, *_headers(states, optimizer)]
+    return [*files, *_headers(states, optimizer, arrangement)]
 
 
-def write(folder: Path, states: States, files: hub.Files, ranks: Ranks, optimizer: bool = True) -> None:
+def write(
+    folder: Path,
+    states: States,
+    files: hub.Files,
+    ranks: Ranks,
+    optimizer: bool = True,
+    arrangement: Arrangement = PLAIN,
+) -> None:
     """Write the state and the small `files` into a new folder. All of it is on the disk when this returns.
 
     The file `STATE`, if it is among them, gains the checksums. A value that is not finite raises `NotFinite`.
     """
-    headers = _headers(states, optimizer)
+    headers = _headers(states, optimizer, arrangement)
     starts = {name: data for name, data in (files | headers).items() if name != STATE}
     stored: dict[str, Stored] = {}
     for name in headers.keys() - {INDEX}:
         stored |= tensors.entries(folder / name, headers[name])
+    for state in states.values():  # a stack's pieces follow each other, so all of it is written from the first
+        for name in state.unit.shapes:
+            stored[state.unit.prefix + name] = stored[next(iter(arrangement.names(state.unit, name)))]
     tally = checksums.Tally()
 
     def create() -> None:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from configure import machine
-from state import HostState
+from state import HostState, decays
 
 USE_KERNEL = True  # False runs `_torch_update`, which is the place to try another optimizer
 _SOURCE = Path(__file__).with_name("cpu_adam.cpp")
@@ -56,7 +56,7 @@ def update(state: HostState, grad: Tensor, scale: float, o: AdamW, threads: int)
             shape, part = state.unit.shapes[name], window.cut(cut)
             tensors: list[Any] = [part.read(), g[cut].float() * scale, part.m, part.v]
             w, g1, m, v = (t.view(shape if t.numel() == torch.Size(shape).numel() else -1) for t in tensors)
-            rule = o if len(shape) > 1 else o._replace(weight_decay=0.0)
+            rule = o if decays(name, shape) else o._replace(weight_decay=0.0)
             _torch_update(state.unit.prefix + name, w, g1, m, v, state.step, rule)
             part.write(w.view(-1))
 

@@ -58,8 +58,12 @@ class Ranks:
 
     def total(self, value: Tensor) -> float:
         """The sum of a scalar over all ranks. It waits for the calling thread's stream."""
-        self._call(dist.all_reduce, value)
+        self.add_up(value)
         return value.item()
+
+    def add_up(self, values: Tensor) -> None:
+        """Over all ranks, in place."""
+        self._call(dist.all_reduce, values)
 
     def agree(self, value: _T) -> list[_T]:
         """Every rank's `value`, once all have got here."""

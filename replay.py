@@ -18,12 +18,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from layers.notes import Notes, Remembered
+from layers.notes import Notes, Remembered, Statistics
 from model import Unit, Weights
 
 _Template = Callable[..., Tensor]
 _Given = dict[str, Any] | None  # what a template's notes start from; None if it takes none
-Statistics = dict[str, Tensor]
 
 
 def seed_of(*key: object) -> int:

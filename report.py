@@ -150,6 +150,7 @@ class Report:
         left = tqdm.format_interval((s.max_iters - row["iter"]) * seconds / len(self._recent))
         speed = f"{tokens / seconds:,.0f} tokens/s, {flops / seconds / 1e12:.3g} TFLOP/s"
         text = f"loss {row['loss']:.4f}, {speed}, {left} left"
+        text += "".join(f", {name} {value:.3g}" for name, value in self._run.engine.figures.items())
         self._bar.set_description_str(text, refresh=False)
         self._bar.update()
         if self._bar.disable and (row["iter"] % s.log_interval == 0 or self._steps == 1):

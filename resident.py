@@ -12,9 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from cpu_adam import AdamW
 from device import Device
+from engine.records import real_tokens
+from layers.notes import Notes
 from model import Unit, Weights
-from replay import reseed
-from state import States
+from replay import reseed, takes_notes
+from state import States, decays
 from stream import Batch, Step
 
 
@@ -53,39 +55,55 @@ class Resident:
         to_bfloat16: Callable[[Tensor], Tensor] = _RoundLikeTheHost.apply,
     ) -> None:
         self._to_bfloat16 = to_bfloat16
+        self.figures: dict[str, float] = {}
+        self._totals: dict[str, dict[int, Tensor]] = {}  # of each statistic, by unit
         self.units, self.device, self._limit, self._checkpointing = units, device, grad_clip, checkpointing
         self.weights: Weights = {name: torch.nn.Parameter(t.to(device.where, copy=True)) for name, t in weights.items()}
         self._templates = {
             u.template: torch.compile(u.template) if compile and u.compilable else u.template for u in units
         }
-        groups = [[p for p in self.weights.values() if (p.ndim > 1) == decays] for decays in (True, False)]
+        groups = [[p for name, p in self.weights.items() if decays(name, p.shape) == group] for group in (True, False)]
         self.optimizer = torch.optim.AdamW([{"params": group} for group in groups], fused=True)
 
     def _weight(self, name: str) -> Tensor:
         weight = self.weights[name]
         return self._to_bfloat16(weight) if self.device.dtype == torch.bfloat16 else weight
 
-    def _run(self, unit: Unit, *inputs: Tensor) -> Tensor:
+    def _run(self, unit: Unit, *inputs: Tensor, **notes: Notes) -> Tensor:
         w = {name: self._weight(unit.prefix + name) for name in unit.shapes}
-        return self._templates[unit.template](w, *inputs)
+        return self._templates[unit.template](w, *inputs, **notes)
 
     def loss(self, batch: Batch, key: object = 0) -> Tensor:
         """The sum of one micro-batch's losses."""
         x = batch.x.to(self.device.where)
         for i, unit in enumerate(self.units[:-1]):
             reseed(x.device, key, i, batch.number)
-            run = partial(self._run, unit)
+            notes = Notes(real_tokens(batch).to(x.device))
+            run = partial(
+                self._run, unit, **({"notes": notes} if unit.statistics and takes_notes(unit.template) else {})
+            )
             x = checkpoint(run, x, use_reentrant=False) if self._checkpointing and i else run(x)
+            for name, value in notes.statistics.items():
+                totals = self._totals.setdefault(name, {})
+                totals[i] = totals.get(i, 0) + value
         reseed(x.device, key, len(self.units) - 1, batch.number, 0)
         return self._run(self.units[-1], x.flatten(0, 1), batch.y.to(x.device).flatten())
 
     def backward(self, batches: Sequence[Batch], n_targets: int, key: object = 0) -> float:
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.device.where)
+        penalties = {unit.penalty for unit in self.units if unit.penalty}
         for batch in batches:
             loss = self.loss(batch, key) / n_targets
-            loss.backward()
+            loss.backward(retain_graph=bool(penalties))  # a penalty needs all the micro-batches' graphs at once
             total += loss.detach()
+        totals = {name: torch.stack(list(by_unit.values())) for name, by_unit in self._totals.items()}
+        for penalty in penalties:
+            extra, figures = penalty(totals)
+            self.figures |= {name: value.item() for name, value in figures.items()}
+            if extra is not None:
+                extra.backward(retain_graph=True)
+        self._totals.clear()
         for p in self.weights.values():  # the engine gives an unused weight a zero gradient
             if p.grad is None:
                 p.grad = torch.zeros_like(p)

@@ -14,7 +14,6 @@ from typing import Any, Literal
 
 import torch
 
-import families
 import hub
 import model
 from checkpoint import Folder
@@ -94,8 +93,7 @@ def main(argv: list[str]) -> None:
     stops = {*(tokenizer.stop_ids(generation) or tokenizer.stop_ids(folder.config)), codec.eos_token_id}
 
     longest = len(prompt) + o.max_new_tokens
-    limits = (longest, folder.config.get("max_position_embeddings"), families.sliding_window(folder.config))
-    context = min(filter(None, limits))
+    context = min(longest, folder.config.get("max_position_embeddings") or longest)
     s = Settings(eval_only=True, eval_iters=1, compile=False, batch_size=o.num_samples, block_size=context)
     s = follow_device(replace(s, device=o.device, dtype=o.dtype))
     origin, device = Origin(for_run(folder.shape, s), folder, ragged=True), Device(str(s.device), s.torch_dtype)

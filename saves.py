@@ -124,7 +124,7 @@ class Saver:
 
     def _save_if_healthy(self, ending: bool) -> None:
         run = self._run
-        save = partial(run.out.save, run.engine, run.progress, run.files)
+        save = partial(run.out.save, run.engine, run.progress, run.files, arrangement=run.arrangement)
         self._report.sync()
         if fault := self._health.fault():
             self._report.say(self._diverged(fault), warning=True)

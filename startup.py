@@ -22,6 +22,7 @@ from configure.settings import SHAPE, Settings, for_run, new_model
 from data import loader, tokenizer
 from device import Device
 from disk import Scratch
+from formats.arrangement import PLAIN
 from ranks import Ranks
 from refusal import Refusal
 from replay import Runner
@@ -62,9 +63,8 @@ def find_origin(s: Settings, given: dict[str, Any], latest: Path | None = None) 
     else:
         folder = checkpoint.Folder(s.init_from)
         origin = Origin(folder.shape, folder)
-    window = origin.folder and families.sliding_window(origin.folder.config)
-    if window and s.block_size > window:
-        raise Refusal(f"{s.init_from} has a sliding window, which is not implemented; keep block_size within {window}")
+    if origin.folder and not s.eval_only:
+        families.check_trainable(origin.folder.config, origin.folder.name)
     return replace(origin, shape=for_run(origin.shape, s), ragged=meta.conversations)
 
 
@@ -92,6 +92,9 @@ def _check_continues(s: Settings, given: dict[str, Any], folder: checkpoint.Fold
     began = _began_with(folder)
     if _names_another_model(s, folder) or (s.init_from == "scratch" and began != "scratch"):
         raise Refusal(f"{folder.name} is a run that began with init_from={began}, not {s.init_from}; {way_out}")
+    began_at_random = (folder.state or {}).get("settings", {}).get("random_init", s.random_init)
+    if began_at_random != s.random_init and began != "scratch" and not s.eval_only:
+        raise Refusal(f"{folder.name} is a run that began with random_init={began_at_random}; {way_out}")
     wanted = {name: given[name] for name in SHAPE if given.get(name) is not None and s.init_from == "resume"}
     if s.init_from == "scratch":
         wanted = dataclasses.asdict(new_model(s, vocabulary))
@@ -118,7 +121,7 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
             cpu_adam.kernel()
         stack.callback(device.close)
         states = state.allocate(units, device, train, scratch)
-        if origin.folder:
+        if origin.folder and (origin.resumed or not s.random_init):
             origin.folder.load(states, optimizer=origin.resumed and train, ranks=ranks)
         else:
             state.initialise(states, s.seed)
@@ -178,7 +181,8 @@ def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
         if saving:  # only now: a run that is refused has changed nothing
             ranks.together(out.tidy, everyone=False)
         files = _side_files(s, origin, data)
-        yield Run(s, origin.shape, engine, train, val, out, progress, origin.resumed, files, record)
+        arrangement = origin.folder.arrangement if origin.folder else PLAIN
+        yield Run(s, origin.shape, engine, train, val, out, progress, origin.resumed, files, record, arrangement)
         engine.drain()
     ranks.close()
 

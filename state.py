@@ -26,15 +26,20 @@ _BLOCK = 1 << 20  # elements that are initialised from one seed
 _AT_ONCE = 1 << 27  # the most elements that all threads have in hand, which bounds their temporaries
 
 
+def decays(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether weight decay applies. A stack of experts' biases has two dimensions."""
+    return len(shape) > 1 and not name.endswith("bias")
+
+
 class Layout:
     """Where each tensor lies in a plane. Those that decay come first, and the size divides among the ranks."""
 
     def __init__(self, shapes: Shapes, ranks: int = 1) -> None:
         self.shapes, self.offsets, end, self.n_decay = shapes, {}, 0, 0
-        for name in sorted(shapes, key=lambda name: len(shapes[name]) < 2):
+        for name in sorted(shapes, key=lambda name: not decays(name, shapes[name])):
             self.offsets[name] = end
             end += math.ceil(math.prod(shapes[name]) / ALIGN) * ALIGN
-            if len(shapes[name]) > 1:
+            if decays(name, shapes[name]):
                 self.n_decay = end
         self.share = math.ceil(end / ALIGN / ranks) * ALIGN
         self.size = self.share * ranks

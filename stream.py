@@ -7,8 +7,8 @@
     Adam                                      [ 3 ]      [ 2 ]      [1][0]
 
 Every micro-batch passes through a unit before the next unit arrives. This file has the two passes and the uploads.
-In engine/, lanes.py has the threads beside compute, waiting.py what forward leaves for backward, and gradients.py
-the last two rows of the picture.
+In engine/, lanes.py has the threads beside compute, waiting.py what forward leaves for backward, gradients.py
+the last two rows of the picture, and statistics.py the losses that blocks add.
 """
 
 import math
@@ -22,7 +22,8 @@ import cpu_adam
 from device import Device, wait
 from engine.gradients import Gradients, Optimize
 from engine.lanes import Lanes
-from engine.records import RING, Batch, Step
+from engine.records import RING, Batch, Step, real_tokens
+from engine.statistics import Totals
 from engine.waiting import Waiting
 from model import Unit, Weights
 from replay import Runner
@@ -52,6 +53,7 @@ class Engine:
         threads: int = 1,  # for Adam
     ) -> None:
         self.units, self.states, self.device = units, states, device
+        self.figures: dict[str, float] = {}  # what the units' penalties say of the last step
         self._runner = runner or Runner()
         self._chunk, self._roomy, self._threads = chunk, roomy, threads
         largest = max(state.layout.size for state in states.values())
@@ -76,22 +78,32 @@ class Engine:
         last = len(self.units) - 1
         weights = self._stream(self.units, [*range(last), *range(last, -1, -1)])
         targets = [self.device.put(batch.y) for batch in batches]
-        xs = self._forward_pass(weights, batches, key)
+        totals = Totals(self.units, self.device, self._lanes)
+        xs = self._forward_pass(weights, batches, key, totals)
+        totals.penalise()
         total = self._head(next(weights), xs, targets, n_targets, [(key, last, batch.number) for batch in batches])
         loss = self._lanes.total(total)
-        self._backward_pass(weights, xs, loss, optimize)
+        self._backward_pass(weights, xs, totals, loss, optimize)
         grad_norm = self._gradients.finish(loss, optimize)
+        self.figures = totals.figures()
         return Step(loss.result() / n_targets, grad_norm)
 
-    def _forward_pass(self, weights: Iterator[Weights], batches: Sequence[Batch], key: object) -> list[Tensor]:
+    def _forward_pass(
+        self, weights: Iterator[Weights], batches: Sequence[Batch], key: object, totals: Totals
+    ) -> list[Tensor]:
         """Through every unit but the head. Returns the head's inputs."""
         xs = [self.device.put(batch.x) for batch in batches]
+        noting = any(unit.statistics for unit in self.units)
+        real = [self.device.put(real_tokens(batch)) if noting else None for batch in batches]
         for i, unit in enumerate(self.units[:-1]):
             w = next(weights)
             with self.device.span("compute", "forward", unit.name):
                 for j, batch in enumerate(batches):
                     keep = self._waiting.keeps_graph(i)
-                    xs[j], tape = self._runner.record(unit, w, xs[j], (key, i, batch.number), keep, roomy=self._roomy)
+                    xs[j], tape = self._runner.record(
+                        unit, w, xs[j], (key, i, batch.number), keep, real[j], self._roomy
+                    )
+                    totals.add(i, tape.statistics)
                     self._waiting.add(i, tape)
             self._waiting.forward_ended(i)
         self._waiting.turn_around()
@@ -113,16 +125,18 @@ class Engine:
                 xs[j] = dx
         return total
 
-    def _backward_pass(self, weights: Iterator[Weights], dys: list[Tensor], loss: Future, optimize: Optimize) -> None:
+    def _backward_pass(
+        self, weights: Iterator[Weights], dys: list[Tensor], totals: Totals, loss: Future, optimize: Optimize
+    ) -> None:
         """From the head's gradients down to the first unit. Each gradient leaves as soon as it is complete."""
         for i in reversed(range(len(self.units) - 1)):
             self._send(i + 1, loss, optimize)
             next(weights)  # they come back to the slot that the tapes know them by
             tapes = self._waiting.take(i)
-            sums = self._gradients.sums(self.units[i].name)
+            sums, seeds = self._gradients.sums(self.units[i].name), totals.seeds(i)
             with self.device.span("compute", "backward", self.units[i].name):
                 for j in range(len(dys)):  # in place, so that each tape is freed as soon as it is used
-                    dys[j] = tapes.pop(0).backward(sums, dys[j], {})
+                    dys[j] = tapes.pop(0).backward(sums, dys[j], seeds)
         self._send(0, loss, optimize)
 
     def _send(self, i: int, loss: Future, optimize: Optimize) -> None:

@@ -20,7 +20,7 @@ from configure.settings import Settings
 from cpu_adam import AdamW
 from data.loader import Split
 from report import Report
-from runs.run import Run, micro_batches
+from runs.run import Run, micro_batches, row_flop
 from runs.terminal import forgiving_output
 from saves import Saver
 from startup import open_run
@@ -44,10 +44,9 @@ def train_step(s: Settings, shape: model.GPT, engine: Engine, data: Split, done:
     lr = learning_rate(s, done)
     rows = data.take(first_row, s.rows, s.seed)
     adamw = AdamW(lr, s.beta1, s.beta2, weight_decay=s.weight_decay)
-    step = engine.step(micro_batches(s, engine, data, rows), rows.targets, adamw, key=(s.seed, done))
-    per_token, per_pair = model.flops(shape)
-    flops = per_token * rows.tokens + per_pair * rows.pairs
-    return {"iter": done + 1, **step._asdict(), "lr": lr, "tokens": rows.tokens, "flops": flops}
+    step = engine.step(micro_batches(s, shape, engine, data, rows), rows.targets, adamw, key=(s.seed, done))
+    flops = sum(row_flop(shape, len(x)) for x, _ in rows.rows)
+    return {"iter": done + 1, **step._asdict(), "lr": lr, "tokens": rows.tokens, **engine.figures, "flops": flops}
 
 
 def _evaluate(run: Run, val: Split) -> float:

@@ -1,19 +1,26 @@
 """The baselines get what nanomega gives itself: compiled templates, a head in chunks, and no needless product."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+import families
+from benchmarks.options import Options
+from checkpoint import Folder
+from cpu_adam import AdamW
 from device import Device
-from model import Unit, Weights
+from model import GPT, Unit, Weights
 from replay import Runner
 from resident import Resident
-from stream import Batch
+from stream import Batch, Step
+from zoo.experts import Mixture
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -35,7 +42,7 @@ class _ChunkedHead(torch.autograd.Function):
 
 
 def tuned(units: list[Unit], compile: bool, checkpointing: bool, chunk: int) -> list[Unit]:
-    """The same units, with those things built into their templates."""
+    """The same units, with those things built into their templates, and with no statistics or penalty."""
     embedding, *blocks, head = units
     runner = Runner(compile)
     whole_head = torch.compile(head.template) if compile else head.template
@@ -51,7 +58,7 @@ def tuned(units: list[Unit], compile: bool, checkpointing: bool, chunk: int) -> 
         return _ChunkedHead.apply(runner, head, chunk, x, y, *(w[name] for name in head.shapes))
 
     templates = {unit.template: block_template(unit) for unit in blocks}
-    blocks = [replace(unit, template=templates[unit.template]) for unit in blocks]
+    blocks = [replace(unit, template=templates[unit.template], statistics={}, penalty=None) for unit in blocks]
     return [embedding, *blocks, replace(head, template=head_template)]
 
 
@@ -80,3 +87,33 @@ class MixedPrecision(Resident):
             self._cast[name] = weight.detach().to(self.device.dtype).requires_grad_()
             self._cast[name].register_post_accumulate_grad_hook(partial(add, weight))
         return super().backward(batches, n_targets, key)
+
+
+class Transformers:
+    """transformers' own model of the same config, resident, with fused AdamW. For bfloat16 it has autocast."""
+
+    def __init__(self, o: Options, c: GPT, device: Device) -> None:
+        import transformers
+
+        source = {} if o.init_from == "scratch" else Folder(o.init_from).config
+        config = transformers.AutoConfig.for_model(**families.write_config(c, source, "float32", o.block_size))
+        experts = {"experts_implementation": o.experts} if isinstance(c, Mixture) else {}
+        self._model = transformers.AutoModelForCausalLM.from_config(config, **experts).to(device.where)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), fused=True)
+        self._limit = o.grad_clip or math.inf
+        self.device = device
+        self.figures: dict[str, float] = {}
+
+    def step(self, batches: Sequence[Batch], n_targets: int, adamw: AdamW, key: object = 0) -> Step:
+        where, total = self.device.where, torch.zeros((), device=self.device.where)
+        for batch in batches:
+            with torch.autocast(where.type, torch.bfloat16, enabled=self.device.dtype == torch.bfloat16):
+                logits = self._model(batch.x.to(where), use_cache=False).logits
+            loss = F.cross_entropy(logits.float().flatten(0, 1), batch.y.to(where).flatten(), reduction="sum")
+            (loss / n_targets).backward()
+            total += loss.detach() / n_targets
+        norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._limit)
+        self._optimizer.param_groups[0].update(lr=adamw.lr, weight_decay=adamw.weight_decay)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return Step(total.item(), norm.item())

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import memory, parity, rates, step
+from benchmarks import memory, parity, published, rates, step
 from benchmarks.isolate import Failed, isolated
 from benchmarks.options import Options, derived
 from configure import machine
@@ -48,8 +49,21 @@ def _plan(o: Options) -> None:
         raise Refusal("a peak is over the plan")
 
 
+def _cut_throughput(config: str, layers: int, o: Options) -> None:
+    """Of the first few layers of a published model, with random weights."""
+    name = derived(o, config).init_from
+    changes = {"num_hidden_layers": layers} if o.on_gpu else published.tiny(name, 32)
+    with tempfile.TemporaryDirectory() as folder:
+        shape = published.stand_in(name, Path(folder), **changes)
+        _time(derived(o, config, *shape) if o.on_gpu else parity.small(o, *shape))
+
+
 def _throughput(o: Options) -> None:
-    ours = step.run(replace(_sized(o), baselines="none"))["results"]["nanomega"]["tflops"]
+    _time(_sized(o))
+
+
+def _time(o: Options) -> None:
+    ours = step.run(replace(o, baselines="none", rounds=1))["results"]["nanomega"]["tflops"]
     rate = rates.matrix_tflops(o)
     print(f"{ours:.3g} model TFLOP/s is {ours / rate:.0%} of this run's matrix rate, {rate:.3g}")
 
@@ -62,14 +76,17 @@ _PARTS = {  # and the seconds that each may take; what matters most comes first
     "parity": (parity.eager, 90),
     "compiled": (parity.compiled, 200),
     "wide": (parity.wide, 200),
+    "gpt-oss": (parity.family("openai/gpt-oss-120b"), 200),
+    "qwen3-moe": (parity.family("Qwen/Qwen3-30B-A3B"), 200),
     "scaling": (parity.scaling, 90),
     "ranks": (parity.ranks, 90),
     "rates": (rates.flags, 120),
     "throughput": (_throughput, 240),
+    "gpt-oss-speed": (partial(_cut_throughput, "configure/gpt_oss_120b.py", 2), 200),
     "plan": (_plan, 120),
     "resident": (_against_resident, 150),
 }
-_UNTIMED = ("parity", "compiled", "wide", "scaling", "ranks")  # these may run side by side
+_UNTIMED = list(_PARTS)[: list(_PARTS).index("rates")]  # these may run side by side
 
 
 class _Outcome(NamedTuple):

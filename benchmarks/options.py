@@ -26,15 +26,17 @@ class Options(Settings):
     plot: str | None = option(None, "draw the timeline or the sweep to this image file (needs matplotlib)")
     trace: str | None = option(None, "write the lanes' timeline to this file, for ui.perfetto.dev")
     baselines: str = option(
-        "all", "all, none, or some of: resident,checkpointed,serial,deepspeed,deepspeed-checkpointed"
+        "all", "all, none, or some of: resident,checkpointed,serial,deepspeed,deepspeed-checkpointed,transformers"
     )
     rounds: int = option(3, "turns that each contestant gets", 1)
     steps: int = option(2, "timed steps in a turn, after untimed ones", 1)
     machine: str = option("H200", "for predict: H200, H100, GH200 or RTX4090")
     size: float = option(1e8, "for adam, parameters; for data, bytes of the smaller input", 1024)
     report: str = option("gpu-check.md", "for gpu-check, the report's file")
+    experts: str = option("grouped_mm", "for the baseline transformers: its experts_implementation")
     parts: str = option("all", "for gpu-check: all, or some of the report's headings, with commas between them")
     tflops: float | None = option(None, "for predict: sustained bf16 TFLOP/s, in place of the machine's", 1e-6)
+    expert_tflops: float | None = option(None, "for predict: the same in the experts' grouped products", 1e-6)
     device_gbs: float | None = option(None, "for predict: GB/s of the device's memory", 1e-6)
     link_gbs: float | None = option(None, "for predict: GB/s each way on the link, with both ways in use", 1e-6)
     adam_gbs: float | None = option(None, "for predict: GB/s of host memory traffic in Adam", 1e-6)

@@ -7,14 +7,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import model
+from benchmarks import published
 from benchmarks.options import Options, derived
 from configure import machine
 from cpu_adam import AdamW
@@ -121,12 +123,38 @@ def compiled(o: Options) -> None:
         raise Refusal("nothing was compiled; is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?")
 
 
+def _family(name: str, o: Options) -> None:
+    """Each dtype beside the resident model; then compiled bfloat16 beside eager float32.
+
+    The resident model shares the kernels of its dtype, and float32 takes none of bfloat16's. Every expert is chosen
+    there, so that rounding cannot change the routing.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = published.tiny(name, 256 if o.on_gpu else 32)
+        experts = ["--router_loss=0.1"] * ("num_experts_per_tok" in sizes)
+        routed = [*published.stand_in(name, Path(folder, "routed"), **sizes), *experts]
+        sizes |= {"num_experts_per_tok": published.TINY_EXPERTS} if experts else {}
+        unrouted = [*published.stand_in(name, Path(folder, "unrouted"), **sizes), *experts]
+        _require(_five_steps(small(o, *routed, "--dtype=float32")), _five_steps(small(o, *routed, "--dtype=bfloat16")))
+        long_rows = ["--block_size=256", "--recompute=all"]
+        tuned = small(o, *unrouted, *long_rows, "--dtype=bfloat16", f"--compile={o.on_gpu}")
+        _same_gradients(small(o, *unrouted, *long_rows, "--dtype=float32"), tuned)
+
+
+def family(name: str) -> Callable[[Options], None]:
+    return partial(_family, name)
+
+
 def wide(o: Options) -> None:
     """One block of gpt7b.py, compiled against eager. At this size, other kernels are chosen than for a tiny model."""
     words = ["configure/gpt7b.py", "--n_layer=1", "--vocab_size=32000", "--gradient_accumulation_steps=2"]
     s = derived(o, *words) if o.on_gpu else small(o, "--n_layer=1")
+    _same_gradients(replace(s, compile=False), replace(s, compile=True))
+
+
+def _same_gradients(plain: Options, tuned: Options) -> None:
     results = []
-    for s in (replace(s, compile=False), replace(s, compile=True)):  # noqa: B020
+    for s in (plain, tuned):
         origin, device = find_origin(s, {}), Device(str(s.device), s.torch_dtype)
         with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
             results.append(streamed_gradients(engine, *_batches([(s.batch_size, s.block_size)] * 2, 0)))
@@ -134,7 +162,8 @@ def wide(o: Options) -> None:
     floor = 1e-3 * max(g.norm() for g in wanted.values())  # a key's bias has a gradient that is mostly rounding
     errors = {name: float((got[name] - g).norm() / max(g.norm(), floor)) for name, g in wanted.items()}
     errors["the loss"] = abs(compiled_loss / loss - 1)
-    print(f"width {s.n_embd}, {s.dtype}: compiled and eager differ by at most {np.max([*errors.values()]):.1e}")
+    both = " and ".join(f"{s.dtype} with compile={s.compile}" for s in (plain, tuned))
+    print(f"at width {origin.shape.n_embd}, the gradients of {both} differ by at most {np.max([*errors.values()]):.1e}")
     if wrong := [name for name, error in errors.items() if not error < _LIMITS[str(s.dtype)][1] / 2]:
         raise Refusal(f"the errors are over their limits in {', '.join(wrong)}")
 

@@ -16,12 +16,14 @@ from configure.needs import head_chunk
 from configure.plan import Plan, Planner, count, gb
 from cpu_adam import AdamW
 from device import Span
-from layers.costs import Load
+from layers.costs import Costs, Load
 from ranks import Ranks
 from refusal import Refusal, nearest
 from report import bottleneck, busy_shares
+from runs.run import row_flop
 from startup import find_origin
 from stream import Batch, Engine
+from zoo.experts import Mixture
 
 
 class Rates(NamedTuple):
@@ -31,16 +33,18 @@ class Rates(NamedTuple):
     adam_gbs: float  # of host memory traffic
     device_gbs: float = 3000  # of the device's memory, in kernels other than the products
     disk_gbs: float = 5  # one NVMe drive
+    expert_tflops: float = 500  # in grouped products
 
 
 MACHINES = {
     "H200": Rates(141, 650, 40, 150, 4000),
     "H100": Rates(80, 650, 40, 150, 2800),
     "GH200": Rates(96, 650, 150, 150, 3400),
-    "RTX4090": Rates(24, 140, 19, 40, 850),
+    "RTX4090": Rates(24, 140, 19, 40, 850, expert_tflops=110),
 }
 ADAM_BYTES = 26  # of host memory traffic for each parameter
 _SUM_BYTES = 8  # an fp32 sum is read and written in every call of backward
+_UNFUSED_BYTES = 4  # and so is the gradient, if it comes from a kept graph or a grouped product
 _ATTENTION_BACKWARD = 2.5  # times its forward, as the kernel works the scores out again
 
 
@@ -54,20 +58,26 @@ def _compute_seconds(
     """Each unit's time over a step's micro-batches, in the order of the schedule: forward, then backward."""
     load = Load(o.batch_size * o.block_size, o.block_size, compiled=True)
 
-    def seconds(flop: float, traffic: float) -> float:
-        return o.gradient_accumulation_steps * (flop / rates.tflops / 1e12 + traffic / rates.device_gbs / 1e9)
+    def seconds(costs: Costs, products: float, attention: float, traffic: float) -> float:
+        """`products` are FLOP of both kinds, in the proportion that forward has them."""
+        grouped = products * costs.experts / (costs.products + costs.experts or 1)
+        flop_seconds = (products - grouped + attention) / rates.tflops + grouped / rates.expert_tflops
+        return o.gradient_accumulation_steps * (flop_seconds / 1e12 + traffic / rates.device_gbs / 1e9)
 
     forward, backward = [], []
     for i, unit in enumerate(units[:-1]):
         costs = unit.costs(load)
-        forward.append(seconds(costs.products + costs.attention, costs.forward_traffic))
-        flop = 2 * costs.products + costs.repeated + _ATTENTION_BACKWARD * costs.attention
-        if i < len(units) - 1 - keep:
-            remembers_attention = roomy and costs.remembered_if_roomy
-            flop += costs.recomputed + (0 if remembers_attention else costs.attention)
-        backward.append(seconds(flop, costs.backward_traffic + _SUM_BYTES * _size(unit)))
+        once = costs.products + costs.experts
+        forward.append(seconds(costs, once, costs.attention, costs.forward_traffic))
+        products, attention = 2 * once + costs.repeated, _ATTENTION_BACKWARD * costs.attention
+        kept = i >= len(units) - 1 - keep
+        if not kept:
+            products += once - costs.last_product
+            attention += 0 if roomy and costs.remembered_if_roomy else costs.attention
+        sums = (_SUM_BYTES + _UNFUSED_BYTES * (kept or costs.experts > 0)) * _size(unit)
+        backward.append(seconds(costs, products, attention, costs.backward_traffic + sums))
     head, calls = units[-1].costs(load), math.ceil(load.tokens / chunk)
-    backward.append(seconds(head.model_flop, head.backward_traffic + calls * _SUM_BYTES * _size(units[-1])))
+    backward.append(seconds(head, head.model_flop, 0, head.backward_traffic + calls * _SUM_BYTES * _size(units[-1])))
     return [*forward, *reversed(backward)]
 
 
@@ -122,6 +132,8 @@ def _machine(o: Options) -> tuple[str, Rates]:
         )
     given = {rate: getattr(o, "gpu_memory_gb" if rate == "memory_gb" else rate) for rate in Rates._fields}
     own = {rate: value for rate, value in given.items() if value is not None}
+    if "tflops" in own:  # unless it is given too, the experts' rate keeps its proportion
+        own.setdefault("expert_tflops", own["tflops"] * MACHINES[name].expert_tflops / MACHINES[name].tflops)
     return "GPU with the rates given" if own else name, MACHINES[name]._replace(**own)
 
 
@@ -132,12 +144,12 @@ def run(o: Options) -> dict[str, Any]:
     c, tokens = find_origin(o, {}).shape, o.rows * o.block_size
     plan = Planner(o, Ranks()).check(o, c)
     seconds, spans = simulate(o, c, rates, plan.spill, plan)
-    per_token, per_pair = model.flops(c)
-    tflops = tokens * (per_token + per_pair * o.block_size / 2) / seconds / 1e12
+    tflops = o.rows * row_flop(c, o.block_size) / seconds / 1e12
     busy = busy_shares(spans, seconds)
     title = f"predicted, not measured: {count(model.parameters(c))} parameters, {tokens:,} tokens a step, on one {name}"
     assumed = [
         f"{rates.tflops:g} TFLOP/s",
+        *([f"{rates.expert_tflops:g} in the experts"] if isinstance(c, Mixture) else []),
         f"{rates.device_gbs:g} GB/s of device memory",
         f"{rates.link_gbs:g} GB/s each way on the link",
         f"{rates.adam_gbs:g} GB/s for Adam",

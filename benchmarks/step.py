@@ -15,7 +15,7 @@ import torch
 
 import model
 from benchmarks import pictures
-from benchmarks.baselines import MixedPrecision, tuned
+from benchmarks.baselines import MixedPrecision, Transformers, tuned
 from benchmarks.devices import Serial
 from benchmarks.isolate import Failed, Isolated
 from benchmarks.options import Options
@@ -32,7 +32,7 @@ from startup import find_origin, open_engine, plan_run
 from train import train_step
 
 # Bytes a parameter that each baseline needs at the least, on the device and on the host.
-_BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "serial": (0, 12)}
+_BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "serial": (0, 12), "transformers": (16, 0)}
 _BASELINES |= dict.fromkeys(("deepspeed", "deepspeed-checkpointed"), (0, 16))
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first part of a name to match counts; other cards get no MFU.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100 80GB HBM3": 989, "H200": 989, "A100": 312}
@@ -53,6 +53,8 @@ def _baseline(o: Options, name: str, c: model.GPT, device: Device) -> Any:
     device_free = torch.cuda.mem_get_info()[0] if o.on_gpu else machine.free_memory()
     if on_device > device_free or on_host > machine.free_memory():
         raise Refusal(f"out of memory: it needs at least {gb(on_device + on_host)}")
+    if name == "transformers":
+        return Transformers(o, c, device)
     checkpointing, chunk = name.endswith("checkpointed"), head_chunk(o, c)
     if not name.startswith("deepspeed"):
         return MixedPrecision(tuned(model.units(c), bool(o.compile), checkpointing, chunk), device, o.grad_clip)
@@ -106,7 +108,8 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
 
 def _contestants(o: Options) -> list[str]:
     if o.baselines == "all":
-        return ["nanomega", *(n for n in _BASELINES if "deepspeed" not in n or importlib.util.find_spec("deepspeed"))]
+        usual = ["nanomega", "resident", "checkpointed", "serial"]
+        return usual + [name for name in _BASELINES if "deepspeed" in name and importlib.util.find_spec("deepspeed")]
     names = [name for name in o.baselines.split(",") if name not in ("", "none")]
     for name in set(names) - _BASELINES.keys():
         raise Refusal(f"unknown baseline {name}{nearest(name, _BASELINES)}")

@@ -60,6 +60,7 @@ class Zero3:
         warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed draws one from torch at every step
         import deepspeed
 
+        self.figures: dict[str, float] = {}
         self.device, self._store = device, tempfile.TemporaryDirectory()
         backend = "nccl" if s.on_gpu else "gloo"
         torch.distributed.init_process_group(backend, f"file://{self._store.name}/store", rank=0, world_size=1)

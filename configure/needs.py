@@ -30,7 +30,7 @@ class Needs:
         self._parameters = ranks.local_size * sum(layout.share for layout in self._layouts.values())
         self.optimizer = 0 if s.eval_only else self._parameters * cold_bytes(s.torch_dtype)
 
-        multiple = s.length_multiple if ragged else 1
+        multiple = c.length_multiple if ragged and s.compile else 1
         length = math.ceil(s.block_size / multiple) * multiple
         self._load = Load(s.batch_size * length, length, s.torch_dtype.itemsize, bool(s.compile))
         self.chunk = min(self._load.tokens, head_chunk(s, c))
@@ -43,6 +43,10 @@ class Needs:
         self.inputs = self.micro_batches * self._one_input  # of one block
         self.evaluated_inputs = min(2 * self.micro_batches, s.eval_iters + uneven) * self._one_input
 
+    def kept(self, blocks: int) -> int:
+        """By the graphs of that many of the last blocks."""
+        return self.micro_batches * sum(costs.kept(self._load) for costs in self.blocks[len(self.blocks) - blocks :])
+
     def waiting(self, roomy: bool) -> list[int]:
         """For each block, what a recompute starts from."""
         remembered = [costs.remembered + roomy * costs.remembered_if_roomy for costs in self.blocks]
@@ -54,10 +58,10 @@ class Needs:
         head = self._units[-1].costs(self._load._replace(tokens=self.chunk))
         parts = {"weight slots": 2 * e * self._largest}
         if self.s.eval_only:
-            working = max(costs.forward_working for costs in (first, *self.blocks, head))
+            working = max(costs.forward_scratch for costs in (first, *self.blocks, head))
             return parts | {"working": working + 2 * _TOKEN_BYTES * tokens}
         # The plan counts a block's kept graph, or its remembered attention, under another heading.
-        blocks = [c.working - (c.kept if keeping else roomy * c.remembered_if_roomy) for c in self.blocks]
+        blocks = [c.working - (c.kept(self._load) if keeping else roomy * c.remembered_if_roomy) for c in self.blocks]
         working = max(first.working, *blocks, head.working + self._one_input)
         visits = Counter(unit.name for unit in self._units)
         shared = sum(self._layouts[name].size for name, n in visits.items() if n > 1)

@@ -110,8 +110,7 @@ class Planner:
             # The head's inputs become the gradients. With any spilled, one more block's are on their way.
             on_device = waiting[min(spill, len(waiting) - 2) if spill else 0 : len(waiting) - keep]
             device["saved inputs"] = (1 + keep) * needs.inputs + sum(on_device)
-            kept = needs.blocks[len(needs.blocks) - keep :]
-            device["kept activations"] = needs.micro_batches * sum(costs.kept for costs in kept)
+            device["kept activations"] = needs.kept(keep)
         context = 10**9 * (1 + (self._ranks.size > 1))  # NCCL has buffers of its own
         device[RESERVE] = context + sum(device.values()) // 20 if s.on_gpu else 0
 

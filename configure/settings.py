@@ -9,6 +9,7 @@ import torch
 from configure.options import option, parse, read_config
 from model import GPT
 from refusal import Refusal
+from zoo.experts import Mixture
 
 _SIZES = ("n_layer", "n_head", "n_kv_head", "n_embd", "n_hidden", "vocab_size")
 SHAPE = (*_SIZES, "tie_embeddings", "qk_norm", "rope_theta")  # the settings that a model folder decides
@@ -78,6 +79,8 @@ class Settings:
     recompute: Literal["auto", "all"] = option(
         "auto", "auto keeps activations while spare memory lasts; all keeps none"
     )
+    random_init: bool = option(False, "init_from gives only the shape and the tokenizer; the weights start at random")
+    router_loss: float = option(0.0, "the coefficient of the experts' balance loss, whatever a config.json says", 0)
     keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1)
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed")
 
@@ -97,11 +100,6 @@ class Settings:
     @property
     def rows(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
-
-    @property
-    def length_multiple(self) -> int:
-        """Conversations are padded to a multiple of this. Inductor compiles again where 8 does not divide a length."""
-        return 8 if self.compile else 1
 
 
 def read(argv: list[str], kind: Any = Settings) -> tuple[Any, dict[str, Any]]:
@@ -172,5 +170,13 @@ def for_run(c: GPT, s: Settings) -> GPT:
     """`c` with what belongs to the run and not to the weights."""
     if s.on_gpu and c.head_dim % 8:
         raise Refusal(f"the GPU's fused attention needs a head size that is a multiple of 8, not {c.head_dim}")
-    too_wide = s.batch_size * s.block_size * max(c.n_hidden, c.n_embd, c.n_head * c.head_dim) >= 2**31
-    return replace(c, dropout=s.dropout, tile=s.tile_size if s.block_size > s.tile_size or too_wide else 0)
+    too_wide = s.batch_size * s.block_size * c.widest >= 2**31
+    windows = tuple(window if window < s.block_size else 0 for window in c.windows)  # one that sees all is none
+    c = replace(
+        c, dropout=s.dropout, tile=s.tile_size if s.block_size > s.tile_size or too_wide else 0, windows=windows
+    )
+    if isinstance(c, Mixture):
+        return replace(c, router_loss=s.router_loss)
+    if s.router_loss:
+        raise Refusal(f"router_loss={s.router_loss}, but this model has no experts")
+    return c

@@ -14,7 +14,7 @@ import torch
 import hub
 from configure import machine
 from data import prepare, store, tokenizer
-from engine.records import Batch
+from engine.records import Batch, PaddedBatch
 from model import IGNORE
 from refusal import Refusal
 from replay import seed_of
@@ -118,7 +118,8 @@ class Rows(NamedTuple):
                 needed = 0
             groups[-1].append(row)
             needed += length
-        ours, loads = [], [0] * ranks
+        ours: list[Batch] = []
+        loads = [0] * ranks
         for number, group in enumerate(groups):
             shape = (len(group), rounded(len(group[0][0])))
             taker = loads.index(min(loads))
@@ -127,7 +128,9 @@ class Rows(NamedTuple):
                 x, y = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
                 for i, (inputs, targets) in enumerate(group):
                     x[i, : len(inputs)], y[i, : len(inputs)] = inputs, targets
-                ours.append(Batch(torch.from_numpy(x), torch.from_numpy(y), number))
+                batch = PaddedBatch(torch.from_numpy(x), torch.from_numpy(y), number)
+                batch.real = torch.arange(shape[1]) < torch.tensor([len(inputs) for inputs, _ in group])[:, None]
+                ours.append(batch)
         return ours
 
 

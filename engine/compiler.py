@@ -4,6 +4,7 @@ Left alone, the product writes the gradient in bfloat16, and a second kernel rea
 as it multiplies, which saves 4 bytes a parameter in every micro-batch and hides the other 8 behind the product.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ def options(ragged: bool) -> dict[str, Any]:
     torch._dynamo.config.recompile_limit = 64  # every template counts against one limit
     # A kept graph then leaves out what is cheap to work out again, such as SwiGLU's product: a third of its memory.
     torch._functorch.config.ban_recompute_materialized_backward = False
+    warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # for a router's softmax, where it is no loss
     chosen = {
         "triton.autotune_pointwise": False,  # tuning would copy the fp32 sums, for which there is no room
         "post_grad_custom_post_pass": _FuseSums(),

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 RING = 3  # host gradient buffers when Adam overlaps backward: one filling, one being read, one of slack
@@ -11,6 +12,16 @@ class Batch(NamedTuple):
     x: Tensor  # (B, T) inputs
     y: Tensor  # (B, T) targets
     number: int = 0  # its place in the step over all ranks, which seeds its random numbers
+
+
+class PaddedBatch(Batch):
+    """A batch whose rows may end before T."""
+
+    real: Tensor  # (B, T): True for a token, and False for padding
+
+
+def real_tokens(batch: Batch) -> Tensor:
+    return batch.real if isinstance(batch, PaddedBatch) else torch.ones(batch.x.shape, dtype=torch.bool)
 
 
 class Step(NamedTuple):

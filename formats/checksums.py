@@ -1,7 +1,7 @@
 """Checksums that add up: a tensor's is the sum of its pieces', so threads and ranks may cut it as they like.
 
-Pieces begin on a row of 128 elements. Each row's 64-bit words are summed, and that sum is scrambled with the row's
-number. So a flipped bit always shows, and a zeroed or misplaced block all but always. It is no guard against malice.
+It is the sum of the tensor's 64-bit words, each times an odd number that depends on which stretch of the tensor it
+lies in. So a flipped bit always shows, and a zeroed or misplaced block all but always. It is no guard against malice.
 """
 
 import hashlib
@@ -14,19 +14,19 @@ import numpy as np
 
 from ranks import Ranks
 
-_ROW = 128
+_STRETCH = 512  # words: a disk's block
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def _of_piece(bits: np.ndarray, offset: int) -> int:
-    whole = len(bits) // _ROW * _ROW
-    if whole < len(bits):
-        last_row = np.pad(bits[whole:], (0, whole + _ROW - len(bits)))
-        return _of_piece(bits[:whole], offset) + _of_piece(last_row, offset + whole)
-    words = bits.view(np.uint64).reshape(-1, _ROW * bits.itemsize // 8)
-    numbers = np.arange(len(words), dtype=np.uint64) + np.uint64(offset // _ROW + 1)
-    rows = (np.einsum("ij->i", words) + numbers * _ODD) * _ODD  # einsum sums short rows faster than `sum` does
-    return int(((rows ^ (rows >> np.uint64(32))) * _ODD).sum())
+    """The piece begins on a word, and only a tensor's last may end inside one."""
+    data = bits.view(np.uint8)
+    words = np.pad(data, (0, -len(data) % 8)).view(np.uint64) if len(data) % 8 else data.view(np.uint64)
+    first, skipped = divmod(offset * bits.itemsize // 8, _STRETCH)
+    sums = np.add.reduceat(words, np.arange(-skipped, len(words), _STRETCH).clip(min=0))
+    scrambled = np.arange(first + 1, first + 1 + len(sums), dtype=np.uint64) * _ODD
+    factors = (scrambled ^ (scrambled >> np.uint64(32))) * _ODD | np.uint64(1)
+    return int((sums * factors).sum())
 
 
 class Tally:

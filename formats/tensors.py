@@ -17,7 +17,7 @@ from disk import move_bytes, read_into
 from refusal import Refusal
 from state import raw
 
-BYTES = {"F32": 4, "BF16": 2, "F16": 2, "I16": 2}
+BYTES = {"F32": 4, "BF16": 2, "F16": 2, "I16": 2, "U8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
 Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
 
 
@@ -71,10 +71,22 @@ def index(path: Path) -> dict[str, Stored]:
         raise Refusal(f"{path} is truncated or malformed: {error}") from None
 
 
+def expect(stored: dict[str, Stored], where: object, name: str, shape: tuple, dtypes: tuple[str, ...]) -> None:
+    if name not in stored:
+        raise Refusal(f"{where} is missing the tensor {name}")
+    if stored[name].dtype not in dtypes:
+        raise Refusal(f"{where}: {name} is {stored[name].dtype}, not {'/'.join(dtypes)}; is it quantised?")
+    if stored[name].shape != shape:
+        raise Refusal(f"{where}: {name} has the shape {stored[name].shape}, and the config implies {shape}")
+
+
 def finite(bits: np.ndarray, dtype: str) -> bool:
     """Infinities and NaNs have the largest patterns: the positive ones as signed numbers, the others as unsigned."""
     if dtype == "I16":
         return True
+    with np.errstate(all="ignore"):
+        if dtype == "F32" and math.isfinite(np.einsum("i->", bits.view(np.float32))):  # one pass, and not two
+            return True
     infinity = {"F32": 0x7F800000, "BF16": 0x7F80, "F16": 0x7C00}[dtype]
     sign = 1 << 8 * bits.itemsize - 1
     return bool(bits.view(f"i{bits.itemsize}").max() < infinity and bits.max() < sign + infinity)

@@ -14,14 +14,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers import kernels
+from layers.costs import Costs, Load, pairs
 from layers.notes import Notes
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, sinks: Tensor | None = None) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int = 0,
+    sinks: Tensor | None = None,
+    *,
+    long: bool = False,
+    notes: Notes | None = None,
+) -> Tensor:
     """(B, T, H, D), and (B, T, G, D) twice -> (B, T, H·D).
 
     With a `window`, a query sees that many keys, its own included. A sink is one more logit for a head, with no value.
     """
+    if long:
+        return _attend_long(q, k, v, window, sinks, notes or Notes())
     if window or sinks is not None:
         return _Attended.apply(window, q, k, v, sinks, *_forward(q, k, v, window, sinks)).flatten(2)
     group = q.size(2) // k.size(2)
@@ -32,8 +44,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0, sinks: Tensor | Non
     return y.transpose(1, 2).flatten(2)
 
 
-def attend_long(q: Tensor, k: Tensor, v: Tensor, notes: Notes, window: int = 0, sinks: Tensor | None = None) -> Tensor:
-    """The same for long rows. One key head at a time keeps the kernel's operands under 2^31 elements.
+def attention_costs(load: Load, width: int, heads: int, key_heads: int, size: int, window: int, long: bool) -> Costs:
+    Q, KV, lse = heads * size, key_heads * size, 4 * load.tokens * heads
+    saved = load.size(2 * Q + 2 * KV) + lse  # q, k, v and the output
+    if not long:
+        return Costs(attention=4 * Q * pairs(load, window), saved=saved, saved_compiled=saved)
+    return Costs(
+        attention=4 * Q * pairs(load, window),
+        saved=saved + load.size(Q),  # the output by heads, and joined
+        remembered_if_roomy=0 if window else load.size(Q) + lse,
+        scratch=load.size(width + Q + 2 * KV) + 4 * load.tokens * Q // key_heads,  # gradients; one head's in fp32
+        forward_scratch=load.size(width),
+    )
+
+
+def _attend_long(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None, notes: Notes) -> Tensor:
+    """One key head at a time keeps the kernel's operands under 2^31 elements.
 
     Attention is then nearly all the work, so its output is remembered where there is room.
     """

@@ -4,7 +4,9 @@ Memory is counted as an eager run holds it unless a figure says otherwise. A com
 difference is the margin for the workspaces of cuDNN and cuBLAS.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -16,32 +18,98 @@ class Load(NamedTuple):
     itemsize: int = 2  # of the dtype that it computes in
     compiled: bool = False
 
+    def size(self, elements: float) -> int:
+        """The bytes of that many elements for each token."""
+        return int(self.tokens * self.itemsize * elements)
+
+    def traffic(self, elements: float) -> int:
+        """The same for what compiled kernels read and write. Eager ones are not fused, and move about twice that."""
+        return self.size(elements) * (1 if self.compiled else 2)
+
 
 @dataclass(frozen=True)
 class Costs:
-    """For one `Load`. The halves of a block add up to the block."""
+    """For one `Load`. The parts of a block add up to the block."""
 
-    # FLOP
-    products: float = 0  # forward's, in matrix products with weights
-    attention: float = 0  # forward's
-    recomputed: float = 0  # of the products, what backward does again for want of a kept graph
-    repeated: float = 0  # and what it does again in any case, as tiles do
+    # FLOP of forward
+    products: float = 0  # in matrix products with weights
+    experts: float = 0  # in grouped products, with the chosen experts alone
+    attention: float = 0
+    # FLOP of the products, of either kind, that backward does not or does again
+    last_product: float = 0  # a recompute leaves it out, as only the output needs it
+    repeated: float = 0  # even with a kept graph, as in tiles
 
-    # bytes held
-    kept: int = 0  # by its graph, from forward to backward, the input aside; compiled, if the load is
-    remembered: int = 0  # by its notes, in place of a graph
+    # bytes held from forward to backward, the input aside
+    saved: int = 0  # by an eager graph
+    saved_compiled: int = 0  # by a compiled one
+    remembered: int = 0  # by the notes, in place of a graph
     remembered_if_roomy: int = 0  # more of that, which spares backward its attention
-    working: int = 0  # the most at once in backward, recompute included
-    forward_working: int = 0  # the most at once in a forward that no backward follows
+    # bytes held for a moment; of several parts, the largest counts
+    scratch: int = 0  # in backward, beside what is saved
+    forward_scratch: int = 0  # in a forward that no backward follows
 
     # bytes read and written outside the products and attention
     forward_traffic: int = 0
-    backward_traffic: int = 0
+    backward_traffic: int = 0  # recompute included
 
     def __add__(self, other: "Costs") -> "Costs":
-        return Costs(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+        def both(name: str) -> float:
+            values = getattr(self, name), getattr(other, name)
+            return max(values) if name.endswith("scratch") else sum(values)
+
+        return Costs(**{name: both(name) for name in vars(self)})  # type: ignore[arg-type]
 
     @property
     def model_flop(self) -> float:
         """Of forward and backward. Recompute does not count."""
-        return 3 * (self.products + self.attention)
+        return 3 * (self.products + self.experts + self.attention)
+
+    @property
+    def working(self) -> int:
+        """The most bytes at once in backward."""
+        return self.saved + self.scratch
+
+    def kept(self, load: Load) -> int:
+        return self.saved_compiled if load.compiled else self.saved
+
+
+def product(load: Load, n_in: int, n_out: int, last: bool = False) -> Costs:
+    flop = 2 * load.tokens * n_in * n_out
+    return Costs(products=flop, last_product=flop * last)
+
+
+def norm(load: Load, width: int) -> Costs:
+    """It keeps its output before and after the scale, and beside bfloat16 it works in fp32."""
+    in_fp32 = 3 * load.tokens * width * (load.itemsize == 2)
+    return Costs(saved=load.size(2 * width + 2) + in_fp32, scratch=8 * load.tokens * width)
+
+
+def pairs(load: Load, window: int = 0) -> float:
+    """How many (query, key) pairs causal attention works on."""
+    reach = min(window or load.length, load.length)
+    return load.tokens * reach * (1 - reach / load.length / 2)
+
+
+def block(parts: list[Callable[[Load], Costs]], tile: int, shapes: dict[str, tuple[int, ...]], load: Load) -> Costs:
+    """A block's costs, from those of its parts: token-wise work, work across the tokens, and token-wise work again."""
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    if tile:
+        load = load._replace(compiled=False)
+    before, across, after = (part(load) for part in parts)
+    whole = before + across + after
+    if not tile:
+        gradients = load.itemsize * (sum(sizes) if load.compiled else max(sizes))  # eagerly, one at a time
+        forward_scratch = across.saved + max(before.forward_scratch, after.forward_scratch, across.forward_scratch)
+        return replace(whole, scratch=whole.scratch + gradients, forward_scratch=forward_scratch)
+
+    # Tiles keep only their inputs, and each is computed once more in backward. Their gradients add up in fp32.
+    one_tile = [part(load._replace(tokens=min(tile, load.tokens))) for part in (parts[0], parts[2])]
+    return replace(
+        whole,
+        last_product=after.products + after.experts,
+        repeated=whole.products + whole.experts,
+        saved=across.saved,
+        saved_compiled=across.saved,
+        scratch=across.scratch + max(part.working for part in one_tile) + (4 + load.itemsize) * sum(sizes),
+        forward_scratch=across.saved + across.forward_scratch + max(part.forward_scratch for part in one_tile),
+    )

@@ -20,6 +20,7 @@ import checkpoint
 import hub
 from configure import machine
 from configure.plan import gb
+from formats.arrangement import PLAIN, Arrangement
 from ranks import Ranks
 from refusal import Refusal
 from stream import Engine
@@ -181,6 +182,7 @@ class OutDir:
         record: dict[str, Any] | None = None,
         optimizer: bool = True,
         diverged: bool = False,
+        arrangement: Arrangement = PLAIN,
     ) -> str:
         """Write a checkpoint, and say how it went. If this raises, the last one is still whole.
 
@@ -195,7 +197,7 @@ class OutDir:
             state = {"format": checkpoint.FORMAT, "progress": asdict(progress), "steps": steps, "shares": engine.shares}
             files = files | {checkpoint.STATE: hub.to_json(state | (record or {}))}
         manifest = Manifest(
-            files=checkpoint.file_names(engine.states, files, optimizer),
+            files=checkpoint.file_names(engine.states, files, optimizer, arrangement),
             links=["diverged"] if diverged else ["latest", "best"] if best else ["latest"],
             run=progress.wandb_id,
             init_from=progress.init_from,
@@ -221,7 +223,7 @@ class OutDir:
 
         try:
             ranks.together(begin, everyone=False)
-            checkpoint.write(folder, engine.states, files, ranks, optimizer)
+            checkpoint.write(folder, engine.states, files, ranks, optimizer, arrangement)
             ranks.together(finish, everyone=False)
         finally:
             if ranks.rank == 0 and folder.exists() and not _is_whole(folder):

@@ -1,13 +1,16 @@
 """All that a run in progress consists of."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import hub
 import model
 from configure.settings import Settings
 from data.loader import Rows, Split
+from formats.arrangement import PLAIN, Arrangement
+from layers.costs import Costs, Load
 from runs.outdir import OutDir, Progress
 from stream import Batch, Engine
 
@@ -24,6 +27,7 @@ class Run:
     resumed: bool
     files: hub.Files  # what a checkpoint holds beside its tensors
     record: dict[str, Any] = field(default_factory=dict)  # the settings and the data, as a checkpoint records them
+    arrangement: Arrangement = PLAIN  # of the tensors in a checkpoint's files
 
     @property
     def finished(self) -> bool:
@@ -39,12 +43,27 @@ class Run:
         loss, targets = 0.0, 0
         for done in range(0, n, at_once):
             rows = data.take(first + done, min(at_once, n - done), seed)
-            loss += self.engine.loss(micro_batches(self.s, self.engine, data, rows), self._without_dropout)
+            loss += self.engine.loss(micro_batches(self.s, self.shape, self.engine, data, rows), self._without_dropout)
             targets += rows.targets
         return loss / targets
 
 
-def micro_batches(s: Settings, engine: Engine, data: Split, rows: Rows) -> list[Batch]:
+def micro_batches(s: Settings, shape: model.GPT, engine: Engine, data: Split, rows: Rows) -> list[Batch]:
     """This rank's part of `rows`."""
     ranks = engine.device.ranks
-    return rows.batches(s.batch_size, ranks.rank, ranks.size, s.length_multiple if data.ragged else 1)
+    return rows.batches(s.batch_size, ranks.rank, ranks.size, shape.length_multiple if data.ragged and s.compile else 1)
+
+
+@cache
+def row_flop(shape: model.GPT, length: int) -> float:
+    """Model FLOP of forward and backward, for a row of that many tokens."""
+    return sum(n * costs(Load(length, length)).model_flop for costs, n in _kinds_of_unit(shape))
+
+
+@cache
+def _kinds_of_unit(shape: model.GPT) -> list[tuple[Callable[[Load], Costs], int]]:
+    """The costs of each kind of unit, and how many there are of it."""
+    kinds: dict[tuple, list[model.Unit]] = {}
+    for unit in model.units(shape):
+        kinds.setdefault((unit.template, *unit.shapes.items()), []).append(unit)
+    return [(units[0].costs, len(units)) for units in kinds.values()]

@@ -58,8 +58,8 @@ class TwoRanks(Ranks):
     def reduce(self, flat):
         return self.share(flat).add_(flat.chunk(2)[1])
 
-    def total(self, value):
-        return value.mul_(2).item()
+    def add_up(self, values):
+        values.mul_(2)
 
 
 class SimulatedGpu(Device):

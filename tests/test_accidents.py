@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import random
@@ -225,13 +226,13 @@ def test_checksums_add_up_over_any_cut_and_notice_any_bit_and_any_move():
         return tally.totals(Ranks())
 
     for dtype in (np.uint16, np.uint32):
-        bits = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=300, dtype=dtype)
-        assert checksum(bits) == checksum(bits, [128]) == checksum(bits, [128, 256])
-        assert checksum(np.concatenate([bits[128:256], bits[:128], bits[256:]])) != checksum(bits)
-        for place, bit in np.ndindex(300, 8 * bits.itemsize):
+        bits = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=9001, dtype=dtype)
+        assert checksum(bits) == checksum(bits, [128]) == checksum(bits, [128, 2048, 4224, 8960])
+        assert checksum(np.concatenate([bits[2048:4096], bits[:2048], bits[4096:]])) != checksum(bits)
+        for place, bit in itertools.product([0, 1, 2, 3, 4095, 9000], range(8 * bits.itemsize)):
             changed = bits.copy()
             changed[place] ^= 1 << bit
-            assert place % 7 or checksum(changed) != checksum(bits)
+            assert checksum(changed) != checksum(bits)
 
 
 @pytest.mark.parametrize("theirs", ["meta.json", "tokenizer/tokenizer.json", "train.bin", "later"])

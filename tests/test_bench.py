@@ -95,7 +95,7 @@ def test_the_gpu_check_in_its_small_form():
     parts = [name for name in gpu_check._PARTS if name not in ("compiled", "wide")]
     assert figures("gpu-check", "--device=cpu", f"--parts={','.join(parts)}") == dict.fromkeys(parts, "ok")
     report = Path("gpu-check.md").read_text()
-    assert "says nothing about CUDA" in report and report.count("of their movement") == 6
+    assert "says nothing about CUDA" in report and report.count("of their movement") >= 10
     own_rates = report.splitlines()[-1].split("CONFIG")[1].split()
     assert figures("predict", "configure/gpt124m.py", *own_rates)["rates"]["tflops"] < 10
 

@@ -93,7 +93,7 @@ def plan_of(*words):
 def test_a_template_that_holds_more_than_it_states_stays_within_the_plan(monkeypatch):
     s, c, plan = plan_of("--device=cpu", "--n_layer=12", "--gradient_accumulation_steps=4", "--batch_size=2")
     honest = trace_step(s, c, plan).peak
-    monkeypatch.setattr("model._dropout", lambda c, x: x.repeat(1, 1, 8).tanh()[..., : c.n_embd])
+    monkeypatch.setattr("model.dropout", lambda c, x: x.repeat(1, 1, 8).tanh()[..., : c.n_embd])
     assert (
         plan.keep == 12 and honest <= tensor_bytes(plan) and trace_step(s, c, plan).peak < 1.2 * honest
     )  # unchecked: 2

@@ -25,6 +25,7 @@ from refusal import Refusal
 from startup import Origin, open_engine, plan_run
 
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=500.0)
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64, rope_theta=500.0)
 FAMILIES = {
     "llama 2": ("llama", dict(num_key_value_heads=4, pad_token_id=32)),
     "llama 3.1": (
@@ -35,6 +36,13 @@ FAMILIES = {
     "mistral": ("mistral", dict(sliding_window=16)),
     "qwen2": ("qwen2", dict(tie_word_embeddings=True, rope_parameters=dict(rope_type="default", rope_theta=1e6))),
     "qwen3": ("qwen3", dict(head_dim=16)),
+    "mistral with a window": ("mistral", dict(sliding_window=5, rope_parameters=dict(rope_type="linear", factor=3.0))),
+    "qwen2 with a window": ("qwen2", dict(use_sliding_window=True, sliding_window=4, max_window_layers=1)),
+    "qwen3 with yarn": ("qwen3", dict(head_dim=16, rope_parameters=YARN, max_position_embeddings=256)),
+    "llama with yarn": (
+        "llama",
+        dict(rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=0.5, beta_fast=4, truncate=False)),
+    ),
 }
 
 
@@ -144,10 +152,10 @@ def test_sampling_options(tokens, capsys):
         (dict(model_type="gemma"), "architecture 'gemma'"),
         (dict(architectures=["LlamaForSequenceClassification"]), "SequenceClassification"),
         (dict(hidden_act="gelu"), "activation 'gelu'"),
-        (dict(rope_parameters=dict(rope_type="yarn")), "rotary type 'yarn'"),
-        (dict(rope_scaling=dict(type="linear"), rope_parameters=...), "rotary type 'linear'"),
+        (dict(rope_parameters=dict(rope_type="longrope")), "rotary type 'longrope'"),
+        (dict(rope_scaling=dict(type="dynamic"), rope_parameters=...), "rotary type 'dynamic'"),
+        (dict(rope_parameters=YARN | dict(short_factor=[1.0])), "rotary parameter short_factor"),
         (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
-        (dict(model_type="mistral", architectures=..., sliding_window=8), "sliding window"),
         (dict(quantization_config={"bits": 4}), "quantised"),
         (dict(hidden_size=...), "hidden_size"),
         (dict(intermediate_size=40), r"mlp.*has the shape"),

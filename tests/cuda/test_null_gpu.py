@@ -10,9 +10,13 @@ import numpy as np
 import pytest
 from helpers import ROOT, TEXT, finish, flags, log, start
 
+from benchmarks import published
+from configure import settings
 from data import prepare
 
 CARDS = {  # every config for a GPU, and the GB of the card that it names
+    "gpt_oss_120b": 141,
+    "qwen3_30b_a3b": 80,
     "gpt7b_512k": 96,
     "gpt120b": 141,
     "gpt72b": 141,
@@ -56,6 +60,12 @@ def faults(figures, tight=False):
     return {fault for fault, found in broken.items() if found}
 
 
+def stand_in(config, **changes):
+    """For a config that starts from a published model: that model's shape, with nothing to download."""
+    name = settings.read([f"configure/{config}.py"])[0].init_from
+    return [] if name == "scratch" else published.stand_in(name, Path("shape"), **changes)
+
+
 def conversations(n=400):
     """From two tokens to over a thousand."""
     lengths = random.Random(0)
@@ -76,9 +86,19 @@ def test_conversations_of_any_length_need_two_graphs(switches):
     assert not faults(figures) and figures["graphs"]
 
 
+@pytest.mark.parametrize(
+    ("config", "changes"), [("gpt_oss_120b", dict(num_local_experts=8, layer_types=["sliding_attention"] * 2))]
+)
+def test_so_do_the_families_in_the_zoo(config, changes):
+    shape = stand_in(config, num_hidden_layers=2, vocab_size=512, **changes)
+    words = flags(block_size=1001, batch_size=8, gradient_accumulation_steps=8, max_iters=12, recompute="all")
+    figures = probe(*shape, *words, conversations(), *["--router_loss=0.01"] * ("num_local_experts" in changes))
+    assert not faults(figures) and figures["graphs"]
+
+
 @pytest.mark.parametrize("config", CARDS)
 def test_each_config_steps_at_full_size(config):
-    figures = probe(f"configure/{config}.py", gb=CARDS[config])
+    figures = probe(f"configure/{config}.py", *stand_in(config), gb=CARDS[config])
     print(f"{config}: peak {figures['peak'] / 1e9:.1f} GB, planned {figures['planned'] / 1e9:.1f} GB")
     assert not faults(figures, tight=config != "gpt124m")
     assert all(step["attention_calls"] for step in figures["steps"])  # cuDNN, the fastest on Hopper
@@ -142,7 +162,7 @@ def test_the_gpu_check_gets_as_far_as_its_values():
 
 
 ATTENTION = "y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))"
-NORM = "def _norm(c: GPT, w: Weights, name: str, x: Tensor) -> Tensor:\n"
+LINEAR = "def linear(w: Weights, name: str, x: Tensor) -> Tensor:\n"
 BREAKS = {
     "over the plan": (
         "stream.py",
@@ -150,7 +170,7 @@ BREAKS = {
         "= Lanes(device)\n        self._ = device.empty(2**33, torch.uint8)\n",
     ),
     "far under the plan": ("configure/needs.py", "_TOKEN_BYTES = 16", "_TOKEN_BYTES = 2**18"),
-    "a sync in a layer": ("model.py", NORM, f"{NORM}    x.sum().item()\n"),
+    "a sync in a layer": ("model.py", LINEAR, f"{LINEAR}    x.sum().item()\n"),
     "quadratic attention": ("layers/attention.py", ATTENTION, "y = (q @ q.mT).softmax(-1) @ q"),
 }
 

@@ -1,0 +1,52 @@
+"""The sizes of published models, as their config.json files give them, for measurements that may download nothing."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+CONFIGS: dict[str, dict[str, Any]] = {
+    "openai/gpt-oss-120b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 36,
+        "hidden_size": 2880,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "intermediate_size": 2880,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+        "vocab_size": 201088,
+    },
+    "Qwen/Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "vocab_size": 151936,
+        "rope_theta": 1e6,
+    },
+}
+
+
+def stand_in(name: str, folder: Path, **changes: Any) -> list[str]:
+    """Settings for a model of that shape with random weights, whose config is written into `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
+    return [f"--init_from={folder}", "--random_init=True"]
+
+
+TINY_EXPERTS = 8
+
+
+def tiny(name: str, width: int) -> dict[str, Any]:
+    """Changes that make a model small, and leave it every kind of layer."""
+    small = {"hidden_size": width, "intermediate_size": width, "moe_intermediate_size": width // 2, "vocab_size": 512}
+    small |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    small |= {"num_experts": TINY_EXPERTS, "num_local_experts": TINY_EXPERTS, "num_experts_per_tok": 2}
+    return {key: value for key, value in small.items() if key in CONFIGS[name]} | {"sliding_window": 24}

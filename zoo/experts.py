@@ -1,0 +1,146 @@
+"""The expert layer that the families share: routing, its statistics, the balance loss, and SwiGLU experts.
+
+B rows, T positions, C width, E experts, k chosen for each token, I an expert's width.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import model
+from layers import costs
+from layers.costs import Costs, Load
+from layers.notes import Notes, Statistics
+from model import GPT, Shapes, Unit, Weights
+from refusal import Refusal
+from tiles import tiled
+from zoo import configs
+from zoo.grouped import Groups
+
+# (weights, x, the router's logits, the chosen experts) -> the branch's output
+Mix = Callable[[Weights, Tensor, Tensor, Tensor], Tensor]
+SWIGLU_PIECES = {  # Qwen's files may hold these stacks as a set of tensors for each expert
+    "mlp.experts.gate_up_proj": ("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
+    "mlp.experts.down_proj": ("mlp.experts.{}.down_proj.weight",),
+}
+
+
+@dataclass(frozen=True)
+class Mixture(GPT):
+    n_experts: int = 0
+    n_active: int = 0  # for each token
+    expert_width: int = 0
+    router_loss: float = 0.0  # the balance loss's coefficient, which belongs to the run
+
+    @property
+    def widest(self) -> int:
+        return max(super().widest, self.n_active * max(2 * self.expert_width, self.n_embd))
+
+
+def read_sizes(config: dict[str, Any], width_key: str) -> dict[str, Any]:
+    n_experts = configs.size(config, "num_experts", "num_local_experts")
+    n_active = configs.size(config, "num_experts_per_tok", "experts_per_token")
+    if n_active > n_experts:
+        raise Refusal(f"num_experts_per_tok={n_active} is more than the {n_experts} experts")
+    return {"n_experts": n_experts, "n_active": n_active, "expert_width": configs.size(config, width_key)}
+
+
+def second_half(
+    c: Mixture, w: Weights, x: Tensor, mixed: Tensor, notes: Notes | None, out_proj: str, router: str, mix: Mix
+) -> Tensor:
+    """A block from its output projection on. `mixed` is what attention has made."""
+
+    def before_experts(w: Weights, x: Tensor, mixed: Tensor) -> Any:
+        x = x + model.dropout(c, model.linear(w, out_proj, mixed))
+        normed = c.norm(w, "post_attention_layernorm", x)
+        return x, normed, model.linear(w, router, normed)
+
+    def experts(w: Weights, x: Tensor, normed: Tensor, logits: Tensor, picks: Tensor) -> Any:
+        return (x + model.dropout(c, mix(w, normed, logits, picks)),)
+
+    x, normed, logits = tiled(before_experts, c.tile, w, x, mixed)
+    picks = _route(c, logits, notes or Notes())
+    return tiled(experts, c.tile, w, x, normed, logits, picks)[0]
+
+
+def _route(c: Mixture, logits: Tensor, notes: Notes) -> Tensor:  # (B, T, E) -> (B, T, k)
+    # A compiled recompute may round a near tie the other way, so backward is told what forward chose.
+    (picks,) = notes.remember("picks", lambda: (logits.detach().topk(c.n_active).indices,))
+    if notes.real is not None:
+        real = notes.real[..., None].float()
+        chosen = torch.zeros_like(logits, dtype=torch.float32).scatter(2, picks, 1.0)
+        notes.statistics["picks"] = (chosen * real).sum((0, 1))
+        notes.statistics["chances"] = (logits.float().softmax(-1) * real).sum((0, 1))
+    return picks
+
+
+def _balance(c: Mixture, totals: Statistics) -> tuple[Tensor | None, Statistics]:
+    """transformers' loss, pooled over the layers, which is k at perfect balance. The totals are (layers, E)."""
+    picks = totals["picks"].detach()
+    tokens = picks.sum() / c.n_active
+    loss = c.n_experts * (picks.sum(0) / tokens * totals["chances"].sum(0) / tokens).sum()
+    load = picks / picks.mean(1, keepdim=True)  # 1 is an even share of a layer's tokens
+    figures = {"router_loss": loss, "expert_load_max": load.max(), "expert_load_min": load.min()}
+    return c.router_loss * loss if c.router_loss else None, figures
+
+
+def with_routing(c: Mixture, unit: Unit) -> Unit:
+    statistics: Shapes = {"picks": (c.n_experts,), "chances": (c.n_experts,)}
+    return replace(unit, statistics=statistics, penalty=model.bound(_balance, c))
+
+
+def swiglu(c: Mixture, w: Weights, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
+    """The chosen experts' outputs, added up by their `shares` (B, T, k)."""
+    groups = Groups(picks, c.n_experts)
+    gate, up = groups.linear(groups.spread(x), w["mlp.experts.gate_up_proj"].mT).chunk(2, dim=-1)
+    # Weighed before the last product, whose output backward then has no need of.
+    hidden = F.silu(gate) * up * groups.sorted(shares.to(x.dtype)[..., None])
+    return groups.summed(groups.linear(hidden, w["mlp.experts.down_proj"].mT))
+
+
+def swiglu_shapes(c: Mixture) -> Shapes:
+    E, C, width = c.n_experts, c.n_embd, c.expert_width
+    return {
+        "mlp.gate.weight": (E, C),
+        "mlp.experts.gate_up_proj": (E, 2 * width, C),
+        "mlp.experts.down_proj": (E, C, width),
+    }
+
+
+def layer_costs(c: Mixture, load: Load, hidden_arrays: int = 5) -> Costs:
+    """The router and the experts. `hidden_arrays` is how many of an expert's width an eager graph saves."""
+    C, E = c.n_embd, c.n_experts
+    rows, hidden = c.n_active * C, c.n_active * c.expert_width  # elements for each token
+    if load.compiled:
+        hidden_arrays = 3  # the activation's steps are fused
+    indices = 8 * load.tokens * c.n_active
+    routing = 4 * indices + 12 * load.tokens * E
+    return costs.product(load, C, E) + Costs(
+        experts=6 * load.tokens * C * hidden,
+        last_product=2 * load.tokens * C * hidden,
+        saved=load.size(rows + hidden_arrays * hidden) + routing,
+        saved_compiled=load.size(2 * hidden) + routing,
+        remembered=indices,
+        scratch=load.size(max(2 * rows, rows + 2 * hidden) + 2 * C),
+        forward_scratch=load.size(2 * rows + hidden_arrays * hidden + 3 * C),
+        forward_traffic=load.traffic(3 * rows + 3 * hidden),
+        backward_traffic=load.traffic(5 * rows + 6 * hidden),
+    )
+
+
+def between_tiles_costs(c: Mixture, load: Load) -> Costs:
+    """In tiles, the stream, its norm and the router's logits exist whole between the two token-wise parts."""
+    whole = load.size(2 * c.n_embd + c.n_experts) + 8 * load.tokens * c.n_experts
+    return Costs(saved=whole + load.size(c.n_embd)) if c.tile else Costs()
+
+
+def across_costs(c: Mixture, load: Load, window: int) -> Costs:
+    return model.across_costs(c, load, window) + between_tiles_costs(c, load)
+
+
+def after_costs(c: Mixture, load: Load, hidden_arrays: int = 5) -> Costs:
+    return model.residual_costs(c, load, c.n_head * c.head_dim) + layer_costs(c, load, hidden_arrays)
