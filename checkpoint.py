@@ -12,6 +12,8 @@ import contextlib
 import math
 import os
 import sys
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ import torch
 
 import families
 import hub
-from formats import checksums, tensors
+from formats import carried, checksums, tensors
 from formats.arrangement import PLAIN, Arrangement
 from formats.tensors import Stored
 from ranks import Ranks
@@ -31,7 +33,11 @@ from zoo import quantised
 FORMAT = 1
 STATE = "optimizer/state.json"
 INDEX = "model.safetensors.index.json"
-SIDE_FILES = (*hub.TOKENIZER_FILES, "generation_config.json")
+PROCESSOR_FILES = (  # of a model that also sees; they are carried along unread
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("chat_template.json", "tekken.json"),
+)
+SIDE_FILES = (*hub.TOKENIZER_FILES, "generation_config.json", *PROCESSOR_FILES)
 
 
 class NotFinite(Refusal):
@@ -53,11 +59,9 @@ class Folder:
             found = self.state["format"]
             raise Refusal(f"{name}/{STATE} has format version {found}, and this nanomega reads {FORMAT}; upgrade it")
         self.config = hub.read_json(self.path / "config.json")
-        self.shape = families.read_config(self.config, f"{name}/config.json")
+        self.shape = families.read_config(self.config, f"{name}/config.json", self._tensor_names())
         self.files = hub.read_files(self.path, SIDE_FILES)
-        self.arrangement = Arrangement(
-            families.in_pieces(self.config)
-        )  # the usual one, until `load` has seen the files
+        self.arrangement = Arrangement(**families.arrangement(self.config))  # the usual, until `load` sees the files
 
     def check_record(self) -> None:
         """Before a run continues: the small files are as they were written. The first release kept no checksums."""
@@ -131,6 +135,9 @@ class Folder:
 
         def fill_all() -> None:
             stored.update(self._weights(states))
+            others = self.path / carried.FILE
+            if optimizer and carried.FILE in expected and carried.checksum(others) != expected[carried.FILE]:
+                raise self._damaged(others)
             if optimizer or (low_halves and self.state and (self.path / "optimizer").is_dir()):
                 for state in states.values():
                     stored.update(self._optimizer(state, stored, needed=optimizer))
@@ -176,14 +183,29 @@ class Folder:
             for name, tensor in tensors.index(folder / file).items():
                 if stored.setdefault(name, tensor) is not tensor:
                     raise Refusal(f"{self.name} holds the tensor {name} twice")
-        if quantisation := self.config.get("quantization_config"):
+        units = [state.unit for state in states.values()]
+        found = self.arrangement.fitted_to(stored, units)
+        stored |= {name: found.sources.hold(tensor) for name, tensor in stored.items() if found.is_carried(name)}
+        if quantisation := families.text_of(self.config).get("quantization_config"):
             try:
                 stored = quantised.decode(stored, quantisation)
             except Refusal as error:
                 raise Refusal(f"{self.name}: {error}") from None
-        units = [state.unit for state in states.values()]
-        self.arrangement = self.arrangement.fitted_to(stored, units)
-        return self.arrangement.find(stored, units, self.shape.tie_embeddings, self.name)
+        self.arrangement = replace(found, carried={name: t for name, t in stored.items() if found.is_carried(name)})
+        return found.find(stored, units, self.shape.tie_embeddings, self.name)
+
+    def _tensor_names(self) -> Collection[str] | None:
+        """Where they are known before the weights are downloaded."""
+        with contextlib.suppress(Refusal, KeyError):
+            if (self.path / "model.safetensors").exists():
+                return tensors.index(self.path / "model.safetensors").keys()
+            return hub.read_json(self.path / INDEX)["weight_map"]
+        return None
+
+    def leave_out_all_but_text(self) -> None:
+        """For a run that reads no weights, and so has no vision tower to carry."""
+        self.config = families.text_of(self.config) | {"tie_word_embeddings": self.shape.tie_embeddings}
+        self.files = {name: data for name, data in self.files.items() if name not in PROCESSOR_FILES}
 
 
 def _headers(states: States, optimizer: bool, arrangement: Arrangement) -> hub.Files:
@@ -204,6 +226,11 @@ def _headers(states: States, optimizer: bool, arrangement: Arrangement) -> hub.F
             planes = {"m": "F32", "v": "F32"} | ({"lo": "I16"} if dtype == "BF16" else {})
             rest = {f"{name}.{plane}": (planes[plane], shapes[name]) for plane in planes for name in shapes}
             files[f"optimizer/{unit}.state"] = tensors.header(rest)
+    if arrangement.carried:
+        files[carried.FILE] = carried.header(arrangement.carried)
+        index["weight_map"] |= dict.fromkeys(arrangement.carried, carried.FILE)
+        sizes = (tensors.BYTES[t.dtype] * math.prod(t.shape) for t in arrangement.carried.values())
+        index["metadata"]["total_size"] += sum(sizes)
     return files | {INDEX: hub.to_json(index)}
 
 
@@ -238,6 +265,8 @@ def write(
         for name, data in starts.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
+        if arrangement.carried:
+            carried.append(arrangement.carried, folder / carried.FILE)
 
     def put(state: HostState, tensor: str, offset: int, planes: Planes) -> None:
         for suffix, plane in zip(("", ".lo", ".m", ".v"), planes):
@@ -257,6 +286,8 @@ def write(
         if STATE in files:
             record = hub.parse_json(files[STATE], STATE)
             record["checksums"] = sums | {name: checksums.of_bytes(files[name]) for name in files.keys() - {STATE}}
+            if arrangement.carried:
+                record["checksums"][carried.FILE] = carried.checksum(folder / carried.FILE)
             (folder / STATE).write_bytes(hub.to_json(record | {"checksum": checksums.of_record(record)}))
             sync(folder / STATE)
         for name in ("optimizer", ".", "..") if optimizer else (".", ".."):

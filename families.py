@@ -1,11 +1,11 @@
 """Translates between a Hugging Face config.json and a model's shape. The dense families are here, more in zoo/."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from model import GPT
 from refusal import Refusal
-from zoo import configs, gpt_oss, quantised, qwen3_moe
+from zoo import configs, gpt_oss, mistral3, quantised, qwen3_5, qwen3_moe
 from zoo.configs import ATTENTION, LLAMA3, SIZES, Config
 
 
@@ -42,6 +42,8 @@ class _Family(NamedTuple):
     name: str  # of its classes in transformers
     read: Callable[[Config], GPT]
     in_pieces: bool = False  # it is published with a set of tensors for each expert
+    carries: bool = False  # and with tensors that are not trained here, such as prediction heads
+    in_4x: bool = True  # transformers 4.x knows it
 
 
 _FAMILIES = {
@@ -51,37 +53,68 @@ _FAMILIES = {
     "qwen3": _Family("Qwen3", _qwen3),
     "qwen3_moe": _Family("Qwen3Moe", qwen3_moe.read, in_pieces=True),
     "gpt_oss": _Family("GptOss", gpt_oss.read),
+    "qwen3_5_text": _Family("Qwen3_5", qwen3_5.read, carries=True, in_4x=False),
+    "qwen3_5_moe_text": _Family("Qwen3_5Moe", qwen3_5.read_moe, carries=True, in_4x=False),
+    "ministral3": _Family("Ministral3", mistral3.read, in_4x=False),
+}
+_WRAPPERS = {  # models that also see: their class in transformers, and the family inside unless that says otherwise
+    "qwen3_5": ("Qwen3_5", "qwen3_5_text"),
+    "qwen3_5_moe": ("Qwen3_5Moe", "qwen3_5_moe_text"),
+    "mistral3": ("Mistral3", "mistral"),
 }
 
 
-def read_config(config: dict[str, Any], name: object) -> GPT:
+def read_config(config: dict[str, Any], name: object, tensor_names: Collection[str] | None = None) -> GPT:
     """The model in a config from transformers 4.x or 5.x. What is not implemented is refused."""
     try:
-        return _read(config)
+        return _read(config, tensor_names)
     except (Refusal, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise Refusal(f"{name}: {error}") from None
     except KeyError as error:
         raise Refusal(f"{name} lacks {error}") from None
 
 
-def _read(config: Config) -> GPT:
-    kind = config.get("model_type")
+def text_of(config: Config) -> Config:
+    """The text model's config: the one inside a model that also sees, or else `config` itself."""
+    if config.get("model_type") not in _WRAPPERS:
+        return config
+    inner = config.get("text_config") or config | {"model_type": None}
+    outer = {key: config[key] for key in ("quantization_config", "tie_word_embeddings") if key in config}
+    return (
+        inner
+        | outer
+        | {"model_type": inner.get("model_type") or _WRAPPERS[config["model_type"]][1], "architectures": None}
+    )
+
+
+def _read(config: Config, tensor_names: Collection[str] | None) -> GPT:
+    text = text_of(config)
+    kind = text.get("model_type")
     if kind not in _FAMILIES:
-        raise Refusal(f"the architecture {kind!r} is not implemented; these are: {', '.join(_FAMILIES)}")
-    family = _FAMILIES[kind]
-    if any(not a.lower().endswith(f"{family.name}ForCausalLM".lower()) for a in config.get("architectures") or ()):
+        raise Refusal(f"the architecture {kind!r} is not implemented; these are: {', '.join(_FAMILIES | _WRAPPERS)}")
+    classes = [f"{_FAMILIES[kind].name}ForCausalLM".lower()]
+    if text is not config:
+        classes.append(f"{_WRAPPERS[config['model_type']][0]}ForConditionalGeneration".lower())
+    if any(not a.lower().endswith(tuple(classes)) for a in config.get("architectures") or ()):
         raise Refusal(f"the architecture {config['architectures']} is not implemented, only causal language models")
-    if config.get("quantization_config"):
-        quantised.check(config["quantization_config"])
-    return family.read(config)
+    if text.get("quantization_config"):
+        quantised.check(text["quantization_config"])
+    if text is not config and tensor_names:  # both configs have the key, and published ones disagree
+        text["tie_word_embeddings"] = not any(name.endswith("lm_head.weight") for name in tensor_names) and (
+            config.get("tie_word_embeddings", True) or config.get("text_config", {}).get("tie_word_embeddings")
+        )
+    return _FAMILIES[kind].read(text)
 
 
-def in_pieces(config: Config) -> bool:
-    return _FAMILIES[config["model_type"]].in_pieces
+def arrangement(config: Config) -> dict[str, Any]:
+    """How the family's files are usually arranged."""
+    family = _FAMILIES[text_of(config)["model_type"]]
+    return {"in_pieces": family.in_pieces, "carries": family.carries or config["model_type"] in _WRAPPERS}
 
 
 def check_trainable(config: Config, name: object) -> None:
     """What changes the mathematics of training alone."""
+    config = text_of(config)
     if config.get("attention_dropout"):
         raise Refusal(
             f"{name}/config.json: attention_dropout={config['attention_dropout']} is not implemented; set it to 0 in "
@@ -101,6 +134,8 @@ def sliding_window(config: dict[str, Any]) -> int | None:
 def write_config(c: GPT, original: dict[str, Any], dtype: str, context: int) -> dict[str, Any]:
     """In the form of transformers 4.x, which 5.x reads too; 4.x would silently misread the rotary part of 5.x's."""
     kind = original.get("model_type") or ("qwen3" if c.qk_norm else "qwen2" if c.biases else "llama")
+    if kind in _WRAPPERS or not _FAMILIES[kind].in_4x:
+        return _as_it_was_read(original, dtype, context)
     dropped = ("rope_parameters", "dtype", "transformers_version", "auto_map", "quantization_config")
     kept = {key: value for key, value in original.items() if key not in dropped}
     new = {"bos_token_id": None, "eos_token_id": None, "attention_bias": "o_proj" in c.biases, "hidden_act": "silu"}
@@ -115,6 +150,17 @@ def write_config(c: GPT, original: dict[str, Any], dtype: str, context: int) -> 
         "max_position_embeddings": max(context, original.get("max_position_embeddings") or 0),
         "torch_dtype": dtype,
     }
+
+
+def _as_it_was_read(original: Config, dtype: str, context: int) -> Config:
+    config = {key: value for key, value in original.items() if key not in ("quantization_config", "torch_dtype")}
+    if "text_config" in config:
+        return config | {"dtype": dtype, "text_config": _as_it_was_read(config["text_config"], dtype, context)}
+    if config.get("architectures", "absent") is None:  # it was taken out of a model that also sees
+        config["architectures"] = [f"{_FAMILIES[config['model_type']].name}ForCausalLM"]
+    if context > config.get("max_position_embeddings", context) and "factor" not in configs.rope_of(config):
+        config["max_position_embeddings"] = context
+    return config | {"dtype": dtype}
 
 
 def _rope_scaling(c: GPT, original: Config) -> Config | None:

@@ -127,8 +127,10 @@ def mlp(w: Weights, x: Tensor, name: str = "mlp") -> Tensor:
     return linear(w, f"{name}.down_proj", hidden)
 
 
-def after_attention(c: GPT, w: Weights, x: Tensor, attended: Tensor) -> tuple[Tensor]:
-    x = x + dropout(c, linear(w, "self_attn.o_proj", attended))
+def after_attention(
+    c: GPT, w: Weights, x: Tensor, attended: Tensor, out_proj: str = "self_attn.o_proj"
+) -> tuple[Tensor]:
+    x = x + dropout(c, linear(w, out_proj, attended))
     x = x + dropout(c, mlp(w, c.norm(w, "post_attention_layernorm", x)))
     return (x,)
 

@@ -63,6 +63,8 @@ def _pull_back(
     *rest: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
     def outputs(w: Weights, x: Tensor) -> Any:
+        # Without these views, Dynamo tells a custom Function that vjp's own arguments need no gradient.
+        w, x = {name: t.view_as(t) for name, t in w.items()}, x.view_as(x)
         y, statistics, _ = _apply(template, w, given, x, *rest)
         return y, {name: statistics[name] for name in seeds}
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import torch
 
+import families
 import hub
 import model
 from checkpoint import Folder
@@ -90,10 +91,11 @@ def main(argv: list[str]) -> None:
     if max(prompt) >= folder.shape.vocab_size:
         raise Refusal(f"the prompt has the token id {max(prompt)}, beyond the vocabulary of {folder.shape.vocab_size}")
     generation = hub.parse_json(folder.files.get("generation_config.json", b"{}"), "generation_config.json")
-    stops = {*(tokenizer.stop_ids(generation) or tokenizer.stop_ids(folder.config)), codec.eos_token_id}
+    config = families.text_of(folder.config)
+    stops = {*(tokenizer.stop_ids(generation) or tokenizer.stop_ids(config)), codec.eos_token_id}
 
     longest = len(prompt) + o.max_new_tokens
-    context = min(longest, folder.config.get("max_position_embeddings") or longest)
+    context = min(longest, config.get("max_position_embeddings") or longest)
     s = Settings(eval_only=True, eval_iters=1, compile=False, batch_size=o.num_samples, block_size=context)
     s = follow_device(replace(s, device=o.device, dtype=o.dtype))
     origin, device = Origin(for_run(folder.shape, s), folder, ragged=True), Device(str(s.device), s.torch_dtype)

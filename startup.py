@@ -62,6 +62,8 @@ def find_origin(s: Settings, given: dict[str, Any], latest: Path | None = None) 
         origin = Origin(new_model(s, meta.vocab_size))
     else:
         folder = checkpoint.Folder(s.init_from)
+        if s.random_init:
+            folder.leave_out_all_but_text()
         origin = Origin(folder.shape, folder)
     if origin.folder and not s.eval_only:
         families.check_trainable(origin.folder.config, origin.folder.name)
@@ -213,10 +215,11 @@ def _side_files(s: Settings, origin: Origin, data: loader.Dataset) -> hub.Files:
     """The config; the data's tokenizer, whose chat template was trained on, else the model's; the stop tokens."""
     source, theirs = (origin.folder.config, origin.folder.files) if origin.folder else ({}, {})
     config = families.write_config(origin.shape, source, str(s.dtype), s.block_size)
-    generation = {key: config.get(key) for key in ("bos_token_id", "eos_token_id")}
+    generation = {key: config.get(key, families.text_of(config).get(key)) for key in ("bos_token_id", "eos_token_id")}
     generation |= hub.parse_json(theirs.get("generation_config.json", b"{}"), "generation_config.json")
     generation.pop("_from_model_config", None)  # or transformers would go back to the config's stop token
     if stops := list(dict.fromkeys([*tokenizer.stop_ids(generation), *data.meta.stop_ids])):
         generation["eos_token_id"] = stops
     files = data.tokenizer if data.meta.conversations or not tokenizer.present(theirs) else theirs
+    files = files | {name: theirs[name] for name in checkpoint.PROCESSOR_FILES if name in theirs}
     return files | {"config.json": hub.to_json(config), "generation_config.json": hub.to_json(generation)}

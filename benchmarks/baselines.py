@@ -95,7 +95,7 @@ class Transformers:
     def __init__(self, o: Options, c: GPT, device: Device) -> None:
         import transformers
 
-        source = {} if o.init_from == "scratch" else Folder(o.init_from).config
+        source = {} if o.init_from == "scratch" else families.text_of(Folder(o.init_from).config)
         config = transformers.AutoConfig.for_model(**families.write_config(c, source, "float32", o.block_size))
         experts = {"experts_implementation": o.experts} if isinstance(c, Mixture) else {}
         self._model = transformers.AutoModelForCausalLM.from_config(config, **experts).to(device.where)

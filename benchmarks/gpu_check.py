@@ -78,11 +78,13 @@ _PARTS = {  # and the seconds that each may take; what matters most comes first
     "wide": (parity.wide, 200),
     "gpt-oss": (parity.family("openai/gpt-oss-120b"), 200),
     "qwen3-moe": (parity.family("Qwen/Qwen3-30B-A3B"), 200),
+    "qwen3.5": (parity.family("Qwen/Qwen3.5-122B-A10B"), 280),
     "scaling": (parity.scaling, 90),
     "ranks": (parity.ranks, 90),
     "rates": (rates.flags, 120),
     "throughput": (_throughput, 240),
     "gpt-oss-speed": (partial(_cut_throughput, "configure/gpt_oss_120b.py", 2), 200),
+    "qwen3.5-speed": (partial(_cut_throughput, "configure/qwen3_5_27b.py", 8), 240),
     "plan": (_plan, 120),
     "resident": (_against_resident, 150),
 }

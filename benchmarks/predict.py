@@ -45,6 +45,7 @@ MACHINES = {
 ADAM_BYTES = 26  # of host memory traffic for each parameter
 _SUM_BYTES = 8  # an fp32 sum is read and written in every call of backward
 _UNFUSED_BYTES = 4  # and so is the gradient, if it comes from a kept graph or a grouped product
+_LAUNCH_SECONDS = 5e-6  # of the device, for a kernel that is too small to fill it
 _ATTENTION_BACKWARD = 2.5  # times its forward, as the kernel works the scores out again
 
 
@@ -58,24 +59,25 @@ def _compute_seconds(
     """Each unit's time over a step's micro-batches, in the order of the schedule: forward, then backward."""
     load = Load(o.batch_size * o.block_size, o.block_size, compiled=True)
 
-    def seconds(costs: Costs, products: float, attention: float, traffic: float) -> float:
+    def seconds(costs: Costs, products: float, attention: float, traffic: float, launches: int = 0) -> float:
         """`products` are FLOP of both kinds, in the proportion that forward has them."""
         grouped = products * costs.experts / (costs.products + costs.experts or 1)
         flop_seconds = (products - grouped + attention) / rates.tflops + grouped / rates.expert_tflops
-        return o.gradient_accumulation_steps * (flop_seconds / 1e12 + traffic / rates.device_gbs / 1e9)
+        other_seconds = traffic / rates.device_gbs / 1e9 + launches * _LAUNCH_SECONDS
+        return o.gradient_accumulation_steps * (flop_seconds / 1e12 + other_seconds)
 
     forward, backward = [], []
     for i, unit in enumerate(units[:-1]):
         costs = unit.costs(load)
         once = costs.products + costs.experts
-        forward.append(seconds(costs, once, costs.attention, costs.forward_traffic))
+        forward.append(seconds(costs, once, costs.attention, costs.forward_traffic, costs.forward_launches))
         products, attention = 2 * once + costs.repeated, _ATTENTION_BACKWARD * costs.attention
         kept = i >= len(units) - 1 - keep
         if not kept:
             products += once - costs.last_product
             attention += 0 if roomy and costs.remembered_if_roomy else costs.attention
         sums = (_SUM_BYTES + _UNFUSED_BYTES * (kept or costs.experts > 0)) * _size(unit)
-        backward.append(seconds(costs, products, attention, costs.backward_traffic + sums))
+        backward.append(seconds(costs, products, attention, costs.backward_traffic + sums, costs.backward_launches))
     head, calls = units[-1].costs(load), math.ceil(load.tokens / chunk)
     backward.append(seconds(head, head.model_flop, 0, head.backward_traffic + calls * _SUM_BYTES * _size(units[-1])))
     return [*forward, *reversed(backward)]

@@ -31,6 +31,35 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "vocab_size": 151936,
         "rope_theta": 1e6,
     },
+    "Qwen/Qwen3.5-27B": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 64,
+        "hidden_size": 5120,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "intermediate_size": 17408,
+        "vocab_size": 248320,
+        "rope_theta": 1e7,
+        "full_attention_interval": 4,
+    },
+    "Qwen/Qwen3.5-122B-A10B": {
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 48,
+        "hidden_size": 3072,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 64,
+        "moe_intermediate_size": 1024,
+        "shared_expert_intermediate_size": 1024,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "vocab_size": 248320,
+        "rope_theta": 1e7,
+        "full_attention_interval": 4,
+    },
 }
 
 
@@ -49,4 +78,10 @@ def tiny(name: str, width: int) -> dict[str, Any]:
     small = {"hidden_size": width, "intermediate_size": width, "moe_intermediate_size": width // 2, "vocab_size": 512}
     small |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     small |= {"num_experts": TINY_EXPERTS, "num_local_experts": TINY_EXPERTS, "num_experts_per_tok": 2}
-    return {key: value for key, value in small.items() if key in CONFIGS[name]} | {"sliding_window": 24}
+    small |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "full_attention_interval": 2}
+    small |= {"shared_expert_intermediate_size": width}
+    always = {
+        "sliding_window": 24,
+        "rms_norm_eps": 1e-2,
+    }  # in a tiny random delta net, a small epsilon amplifies rounding
+    return {key: value for key, value in small.items() if key in CONFIGS[name]} | always

@@ -6,7 +6,7 @@ from collections import Counter
 import model
 from configure.settings import Settings
 from disk import BUFFER_BYTES
-from engine.records import RING
+from engine.records import RING, padded_length
 from layers.costs import Load
 from ranks import Ranks
 from state import Layout, cold_bytes
@@ -31,7 +31,7 @@ class Needs:
         self.optimizer = 0 if s.eval_only else self._parameters * cold_bytes(s.torch_dtype)
 
         multiple = c.length_multiple if ragged and s.compile else 1
-        length = math.ceil(s.block_size / multiple) * multiple
+        length = padded_length(s.block_size, multiple)
         self._load = Load(s.batch_size * length, length, s.torch_dtype.itemsize, bool(s.compile))
         self.chunk = min(self._load.tokens, head_chunk(s, c))
         self.blocks = [unit.costs(self._load) for unit in self._units[1:-1]]

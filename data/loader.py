@@ -1,7 +1,6 @@
 """Token files to micro-batches. Rows are read as they are needed, so memory does not grow with the files."""
 
 import hashlib
-import math
 import os
 import sys
 import sysconfig
@@ -14,7 +13,7 @@ import torch
 import hub
 from configure import machine
 from data import prepare, store, tokenizer
-from engine.records import Batch, PaddedBatch
+from engine.records import Batch, PaddedBatch, padded_length
 from model import IGNORE
 from refusal import Refusal
 from replay import seed_of
@@ -106,7 +105,7 @@ class Rows(NamedTuple):
         """
 
         def rounded(length: int) -> int:
-            return math.ceil(length / multiple) * multiple
+            return padded_length(length, multiple)
 
         groups: list[list[tuple[np.ndarray, np.ndarray]]] = []
         needed = 0

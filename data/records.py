@@ -8,6 +8,7 @@ from refusal import Refusal
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt"), "assistant")
+_MEDIA = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
 _SHAPES = {
     "chat": ("messages",),
     "ShareGPT": ("conversations",),
@@ -26,6 +27,7 @@ def recognise(record: Any, text_field: str | None = None) -> Piece | Messages:
             raise Refusal(f"the record has no field {text_field!r}, only {_names(record)}")
         return Piece(_text(record[text_field], text_field))
     fields = _fields(record)
+    _refuse_media(fields)
     # In Parquet, a field that a record lacks is null.
     shapes = [name for name, keys in _SHAPES.items() if all(fields.get(key) is not None for key in keys)]
     shapes = shapes or [name for name, keys in _SHAPES.items() if "text" not in fields and fields.keys() >= set(keys)]
@@ -38,6 +40,17 @@ def recognise(record: Any, text_field: str | None = None) -> Piece | Messages:
     if any(other != first for other in others):
         raise Refusal(f"the record is ambiguous: it holds different conversations as {' and as '.join(shapes)}")
     return first
+
+
+def _refuse_media(fields: dict[str, Any]) -> None:
+    """Without its picture, a record would teach the model to make up what it sees."""
+    kind = fields.get("type")
+    is_part = isinstance(kind, str) and kind.removeprefix("input_") in _MEDIA and not fields.get("text")
+    for name in [kind] if is_part else (name for name in _MEDIA if fields.get(name)):
+        raise Refusal(
+            f"the record has images or other media ({name}), and only text can be trained on; leave such records "
+            "out, or remove that field if the text stands alone"
+        )
 
 
 def _names(record: dict[str, Any]) -> str:
@@ -75,6 +88,7 @@ def _turns(value: Any, role: str | None) -> Messages:
     if not isinstance(value, list) or len(turns) != len(value):
         raise Refusal(f"messages must be a list of objects with a role and content, not {str(value)[:40]!r}")
     for turn in turns:
+        _refuse_media(turn)
         if turn.get("tool_calls") or turn.get("function_call"):
             raise Refusal("tool calls are not supported; write them into the message's content")
         if not {"content", "value"} & turn.keys():
@@ -91,6 +105,8 @@ def _message(role: Any, content: Any) -> dict[str, str]:
 
 def _text(value: Any, field: str) -> str:
     if isinstance(value, list):
+        for part in (part for part in value if isinstance(part, dict)):
+            _refuse_media(part)
         parts = [
             p.get("text") if isinstance(p, dict) and str(p.get("type", "text")).endswith("text") else p for p in value
         ]

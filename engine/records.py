@@ -1,5 +1,6 @@
 """What goes into a step and what comes out. The loader and the plan need these, and not the engine."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -27,3 +28,8 @@ def real_tokens(batch: Batch) -> Tensor:
 class Step(NamedTuple):
     loss: float
     grad_norm: float  # not finite if any unit went without its update
+
+
+def padded_length(length: int, multiple: int) -> int:
+    """Never just one chunk of a large multiple, for which the compiler would make a graph of its own."""
+    return max(math.ceil(length / multiple), 1 + (multiple > 8)) * multiple

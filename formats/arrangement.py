@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +10,15 @@ import numpy as np
 import torch
 
 from formats import tensors
+from formats.carried import OpenFiles
 from formats.tensors import Stored
 from model import Shapes, Unit
 from refusal import Refusal
 from state import raw
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Where a text model lies in the files: by itself, or inside a model that also sees.
+_BODIES = ("model.", "model.language_model.", "language_model.model.")
+_HEADS = ("lm_head.", "language_model.lm_head.")
 
 
 class Joined(NamedTuple):
@@ -38,29 +41,45 @@ class Joined(NamedTuple):
 @dataclass(frozen=True)
 class Arrangement:
     in_pieces: bool = False  # a stack is stored as its unit's `pieces` say
+    carries: bool = False  # the files may hold more than the text model
+    body: str = _BODIES[0]  # what stands for "model." in the files
+    head: str = _HEADS[0]
+    carried: dict[str, Stored] = field(default_factory=dict)  # those other tensors
+    sources: OpenFiles = field(default_factory=OpenFiles)  # which they are read from
 
     def fitted_to(self, names: Collection[str], units: list[Unit]) -> "Arrangement":
         """As the files with these tensors have it."""
-        stacks = [(unit, name) for unit in units for name in unit.pieces]
-        whole = replace(self, in_pieces=False)
-        in_pieces = not any(stored in names for unit, name in stacks for stored in whole.names(unit, name))
-        return replace(self, in_pieces=in_pieces)
+        body = next((body for body in _BODIES if f"{body}norm.weight" in names), self.body)
+        head = next((head for head in _HEADS if f"{head}weight" in names), self.head)
+        whole = Arrangement(False, self.carries, body, head)
+        stacks = [stored for unit in units for name in unit.pieces for stored in whole.names(unit, name)]
+        return replace(whole, in_pieces=not any(stack in names for stack in stacks))
+
+    def is_carried(self, name: str) -> bool:
+        return self.carries and not name.startswith((self.body, self.head))
+
+    def rename(self, name: str) -> str:
+        """From a unit's full name for a tensor to the files'."""
+        for ours, theirs in ((_BODIES[0], self.body), (_HEADS[0], self.head)):
+            if name.startswith(ours):
+                return theirs + name.removeprefix(ours)
+        return name
 
     def names(self, unit: Unit, name: str) -> Shapes:
         """What the files call a unit's tensor: one name, or its pieces' in the order of their bytes."""
         shape = unit.shapes[name]
         if not (self.in_pieces and name in unit.pieces):
-            return {unit.prefix + name: shape}
+            return {self.rename(unit.prefix + name): shape}
         slices, height, width = shape
-        patterns = unit.pieces[name]
-        return {unit.prefix + p.format(i): (height // len(patterns), width) for i in range(slices) for p in patterns}
+        pieces = [pattern.format(i) for i in range(slices) for pattern in unit.pieces[name]]
+        return {self.rename(unit.prefix + piece): (height * slices // len(pieces), width) for piece in pieces}
 
     def find(self, stored: dict[str, Stored], units: list[Unit], tied: bool, where: str) -> dict[str, Stored]:
         """The units' tensors, under the units' names. Any that is missing, misshapen or left over is refused."""
-        left = dict(stored)
-        head = left.pop(_HEAD, None) if tied else None
-        if head and not tensors.same(left.setdefault(_EMBEDDING, head), head):
-            raise Refusal(f"{where} says that its embeddings are tied, but {_HEAD} differs from {_EMBEDDING}")
+        left = {name: tensor for name, tensor in stored.items() if not self.is_carried(name)}
+        embedding, head = self.rename("model.embed_tokens.weight"), self.rename("lm_head.weight")
+        if tied and head in left and not tensors.same(left.setdefault(embedding, left[head]), left.pop(head)):
+            raise Refusal(f"{where} says that its embeddings are tied, but {head} differs from {embedding}")
         found = {unit.prefix + name: self._take(left, unit, name, where) for unit in units for name in unit.shapes}
         for name in sorted(left):
             if not name.endswith("rotary_emb.inv_freq"):  # old files hold these, which are no weights

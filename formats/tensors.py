@@ -17,7 +17,8 @@ from disk import move_bytes, read_into
 from refusal import Refusal
 from state import raw
 
-BYTES = {"F32": 4, "BF16": 2, "F16": 2, "I16": 2, "U8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
+BYTES = {f"{kind}{bits}": bits // 8 for kind in ("F", "BF", "I", "U") for bits in (8, 16, 32, 64)}
+BYTES |= dict.fromkeys(("BOOL", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1)
 Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
 
 

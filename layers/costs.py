@@ -51,6 +51,9 @@ class Costs:
     # bytes read and written outside the products and attention
     forward_traffic: int = 0
     backward_traffic: int = 0  # recompute included
+    # small kernels that run one after another, as a loop over a row's chunks has
+    forward_launches: int = 0
+    backward_launches: int = 0
 
     def __add__(self, other: "Costs") -> "Costs":
         def both(name: str) -> float:

@@ -38,11 +38,22 @@ from zoo.grouped import Groups
 CHATS = ROOT / "tests/stored/format1/data"  # conversations of 40 to 90 tokens, so rows are padded
 SIZES = dict(vocab_size=264, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4)
 SIZES |= dict(num_key_value_heads=2, head_dim=8, pad_token_id=None, bos_token_id=None, eos_token_id=None)
+# In a tiny random model the delta net's gated norm amplifies rounding, unless its epsilon is large.
+DELTA = dict(linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8, linear_value_head_dim=12)
+DELTA |= dict(head_dim=16, full_attention_interval=2, rms_norm_eps=1e-2)
+YARN = dict(
+    rope_type="yarn", factor=4.0, original_max_position_embeddings=16, rope_theta=500.0, mscale=1.0, mscale_all_dim=0.0
+)
 FAMILIES = {
     "gpt_oss": dict(num_local_experts=8, num_experts_per_tok=2, sliding_window=5, swiglu_limit=0.7),
     "qwen3_moe": dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=16, norm_topk_prob=True),
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA
+    | dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=8),
+    "ministral3": dict(rope_parameters=YARN | dict(llama_4_scaling_beta=0.1), max_position_embeddings=64),
 }
 VARIANTS = {name: (name, {}) for name in FAMILIES} | {
+    "qwen3_5 with separate experts": ("qwen3_5_moe_text", dict(attention_bias=True, tie_word_embeddings=True)),
     "qwen3_moe with a dense layer": ("qwen3_moe", dict(norm_topk_prob=False, mlp_only_layers=[0], attention_bias=True)),
 }
 
@@ -57,7 +68,9 @@ def make(variant, **changes):
         p.data += 0.1 * torch.randn_like(p)
         if name.endswith("router.bias"):
             p.data[0] = -9
-    theirs.save_pretrained("source")
+        if name.endswith("A_log"):
+            p.data[0] = -4  # a head that remembers across chunks
+    theirs.save_pretrained("source", save_original_format=variant != "qwen3_5_moe_text")  # published fused
     return reopen("source")
 
 
@@ -149,7 +162,7 @@ def test_with_everything_else(variant, capsys):
     assert capsys.readouterr().out == bytes(greedy[0].tolist()).decode(errors="replace") + "\n"
 
 
-@pytest.mark.parametrize("variant", ["gpt_oss"])
+@pytest.mark.parametrize("variant", ["gpt_oss", "qwen3_5_moe_text"])
 def test_the_balance_loss_is_the_same_on_three_ranks_of_which_one_is_idle(variant):
     make(variant)
     usual = settings_for(variant) | dict(max_iters=3, gradient_accumulation_steps=2)
@@ -165,12 +178,13 @@ def shape_of(variant, **changes):
     return replace(c, **changes, **{"router_loss": 0.5} if has_experts(variant) else {})
 
 
-@pytest.mark.parametrize("variant", ["gpt_oss"])
+@pytest.mark.parametrize("variant", ["gpt_oss", "qwen3_5_text"])
 def test_compiled_gradients_are_right_kept_or_recomputed(variant):
     torch._dynamo.reset()
-    c = shape_of(variant, windows=(5, 5))
+    one_kind_of_block = dict(windows=(5, 5)) if variant == "gpt_oss" else dict(attention_layers=())
+    c, length = shape_of(variant, **one_kind_of_block), 16 if variant == "gpt_oss" else 128
     with engine_of(c, runner=Runner(compile=True, ragged=True), keep=1) as engine:
-        check_gradients(engine, *batches_of(0, ((2, 16), (3, 8))), tolerance=2e-5)
+        check_gradients(engine, *batches_of(0, ((2, length), (3, length // 2 * 3))), tolerance=2e-5)
 
 
 def test_backward_routes_as_forward_did(monkeypatch):
@@ -252,7 +266,7 @@ def quantise(method):
 
 
 @pytest.mark.parametrize(
-    ("variant", "method"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8"), ("qwen3_moe", "fp8  whole")]
+    ("variant", "method"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8"), ("ministral3", "fp8  whole")]
 )
 def test_quantised_weights_are_decoded_and_saved_in_full(variant, method, monkeypatch):
     make(variant, hidden_size=64, intermediate_size=96)
@@ -335,7 +349,12 @@ def test_router_loss_needs_experts(tokens):
 
 @pytest.mark.parametrize(
     ("config", "gpu", "host", "parameters", "active"),
-    [("gpt_oss_120b", 141, 1500, "116.83B", 5.1), ("qwen3_30b_a3b", 80, 512, "30.53B", 3.0)],
+    [
+        ("gpt_oss_120b", 141, 1500, "116.83B", 5.1),
+        ("qwen3_30b_a3b", 80, 512, "30.53B", 3.0),
+        ("qwen3_5_122b", 141, 1500, "122.11B", 9.0),
+        ("qwen3_5_27b", 80, 384, "26.90B", 25.6),
+    ],
 )
 def test_each_config_fits_its_machine_and_keeps_it_busy(config, gpu, host, parameters, active, capsys):
     name = settings.read([f"configure/{config}.py"])[0].init_from

@@ -301,6 +301,8 @@ int cublasLtMatmul(Any, Any, Any, Any, Matrix* a, Any, Any, Any, Any, Any, Any, 
 
 int cublasLtMatmulAlgoGetHeuristic(Any, Any, Any, Any, Any, Any, Any, int, Any, int* found) { return answer(found, 1); }
 
+LAUNCHES(cublasStrsmBatched)
+LAUNCHES(cublasStrsm_v2)
 MAKES_A_HANDLE(cublasCreate_v2)
 MAKES_A_HANDLE(cublasLtCreate)
 SUCCEEDS(cublasDestroy_v2)

@@ -15,6 +15,8 @@ from configure import settings
 from data import prepare
 
 CARDS = {  # every config for a GPU, and the GB of the card that it names
+    "qwen3_5_122b": 141,
+    "qwen3_5_27b": 80,
     "gpt_oss_120b": 141,
     "qwen3_30b_a3b": 80,
     "gpt7b_512k": 96,
@@ -87,7 +89,11 @@ def test_conversations_of_any_length_need_two_graphs(switches):
 
 
 @pytest.mark.parametrize(
-    ("config", "changes"), [("gpt_oss_120b", dict(num_local_experts=8, layer_types=["sliding_attention"] * 2))]
+    ("config", "changes"),
+    [
+        ("gpt_oss_120b", dict(num_local_experts=8, layer_types=["sliding_attention"] * 2)),
+        ("qwen3_5_27b", dict(hidden_size=1024, intermediate_size=2048)),
+    ],
 )
 def test_so_do_the_families_in_the_zoo(config, changes):
     shape = stand_in(config, num_hidden_layers=2, vocab_size=512, **changes)

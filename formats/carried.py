@@ -1,0 +1,45 @@
+"""Tensors that are not trained, such as a vision tower. They are copied into each checkpoint, and never held in RAM."""
+
+import hashlib
+import math
+import os
+import weakref
+from pathlib import Path
+
+from formats import tensors
+from formats.tensors import Stored
+
+FILE = "model-carried.safetensors"
+_AT_ONCE = 1 << 23  # elements
+
+
+class OpenFiles:
+    """Keeps files readable after they are removed, as the checkpoint that a run resumed from will be."""
+
+    def __init__(self) -> None:
+        self._paths: dict[Path, Path] = {}
+
+    def hold(self, tensor: Stored) -> Stored:
+        if tensor.path not in self._paths:
+            fd = os.open(tensor.path, os.O_RDONLY)
+            weakref.finalize(self, os.close, fd)
+            self._paths[tensor.path] = Path(f"/proc/self/fd/{fd}")
+        return tensor._replace(path=self._paths[tensor.path])
+
+
+def header(carried: dict[str, Stored]) -> bytes:
+    return tensors.header({name: (tensor.dtype, tensor.shape) for name, tensor in carried.items()})
+
+
+def append(carried: dict[str, Stored], path: Path) -> None:
+    """To the file that holds their header."""
+    with open(path, "ab") as file:
+        for tensor in carried.values():
+            n = math.prod(tensor.shape)
+            for offset in range(0, n, _AT_ONCE):
+                file.write(tensor.read(offset, min(_AT_ONCE, n - offset)).data)
+
+
+def checksum(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -1,0 +1,146 @@
+"""The gated delta rule, a chunk of tokens at a time. For each head and token it is:
+
+    S = exp(g) S                    the state, (Dk, Dv), decays
+    S = S + k (beta (v - k S))      and moves its answer to k towards v
+    o = q S
+
+Within a chunk, one triangular system gives all the tokens' corrections at once. Only the state goes from chunk to
+chunk, in a loop that the compiler does not see, so compiling takes no longer for longer rows. Products take the
+inputs' dtype; decays, the triangular system and the state that is carried are fp32 at least.
+
+B rows, T positions, G key heads, R value heads for each of those, N chunks in all the rows, L tokens in a chunk.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 64
+
+
+def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+    """q and k are (B, T, G, Dk), v and the result (B, T, G·R, Dv), and g and beta (B, T, G·R)."""
+    B, T, G, _ = k.shape
+    if T % CHUNK:  # padding on the right changes nothing before it
+        padded = (F.pad(t, (0, 0) * (t.ndim - 2) + (0, -T % CHUNK)) for t in (q, k, v, g, beta))
+        return gated_delta_rule(*padded)[:, :T]
+    dtype = v.dtype
+    q, k, v = (_chunks(t, G) for t in (q, k, v))  # (G, 1 or R, N, L, D)
+    g, beta = (_chunks(t[..., None], G) for t in (g, beta))  # (G, R, N, L, 1)
+
+    since_start = g.cumsum(-2)  # the log of the decay since the chunk began
+    at_end = since_start[..., -1:, :]
+    places = torch.arange(CHUNK, device=g.device)
+    # Masked before the exponential, which would overflow above the diagonal.
+    between = (since_start - since_start.mT).masked_fill(places[:, None] < places, -torch.inf).exp()
+
+    # What each token writes is `values - reads @ S`, for the state S that its chunk begins with.
+    solved = _Inverse.apply((beta * (k @ k.mT) * between).tril(-1))
+    values = (solved * beta.mT).to(dtype) @ v
+    reads = (solved * (beta * since_start.exp()).mT).to(dtype) @ k
+    keys = (k * (at_end - since_start).exp()).to(dtype)
+    states, written = _Scan.apply(values, reads, keys, at_end.exp(), T // CHUNK)
+
+    y = (q * since_start.exp()).to(dtype) @ states + ((q @ k.mT) * between).to(dtype) @ written
+    return y.permute(2, 3, 0, 1, 4).reshape(B, T, -1, y.size(-1))
+
+
+def _chunks(t: Tensor, groups: int) -> Tensor:  # (B, T, G·R, D) -> (G, R, N, L, D)
+    return t.reshape(-1, CHUNK, groups, t.size(2) // groups, t.size(3)).permute(2, 3, 0, 1, 4).contiguous()
+
+
+class _Inverse(torch.autograd.Function):
+    """Of I + a, where a is zero from the diagonal up."""
+
+    @staticmethod
+    def forward(a: Tensor) -> Tensor:
+        return _inverse(a)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:  # type: ignore[override]
+        (inverse,) = ctx.saved_tensors
+        return -(inverse.mT @ dy @ inverse.mT)
+
+
+class _Scan(torch.autograd.Function):
+    """The state that each chunk begins with, and what its tokens write. Only the loop's gradient is a loop."""
+
+    @staticmethod
+    def forward(values: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, in_row: int) -> tuple[Tensor, Tensor]:
+        return _scan(values, reads, keys, decay, in_row)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+        ctx.in_row = inputs[4]
+        ctx.save_for_backward(*inputs[1:4], *output)
+
+    @staticmethod
+    def backward(ctx: Any, d_states: Tensor, d_written: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        reads, keys, decay, states, written = (t.detach() for t in ctx.saved_tensors)
+        d_ends, d_written = _scan_back(d_states.detach(), d_written.detach(), reads, keys, decay, ctx.in_row)
+        d_decay = (states.to(decay.dtype) * d_ends).sum((-2, -1), keepdim=True)
+        return d_written, -d_written @ states.mT, written @ d_ends.mT, d_decay, None
+
+
+def _by_place(in_row: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """For each place in a row, the chunks there of every head and row: views of (G·R·B, ·, ·)."""
+    return list(zip(*(t.view(-1, in_row, *t.shape[-2:]).unbind(1) for t in tensors)))
+
+
+def _solve(a: Tensor) -> Tensor:
+    identity = torch.eye(CHUNK, dtype=a.dtype, device=a.device).expand_as(a)
+    # Transposed, as the solver's result lies column by column.
+    return torch.linalg.solve_triangular(a.mT, identity, upper=True, unitriangular=True).mT.contiguous()
+
+
+def _loop(values: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, in_row: int) -> tuple[Tensor, Tensor]:
+    states = values.new_empty(*keys.shape[:3], keys.size(4), values.size(4))
+    written = values.clone(memory_format=torch.contiguous_format)
+    steps = _by_place(in_row, states, written, reads.contiguous(), keys.contiguous(), decay.contiguous())
+    state = torch.zeros_like(steps[0][0], dtype=decay.dtype)
+    for start, writes, its_reads, its_keys, its_decay in steps:
+        start.copy_(state)
+        writes.baddbmm_(its_reads, start, alpha=-1)
+        torch.addcmul(its_keys.mT @ writes, state, its_decay, out=state)
+    return states, written
+
+
+def _loop_back(
+    d_states: Tensor, d_written: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, in_row: int
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the state that each chunk ends with, and all of those of what it writes."""
+    d_ends = d_states.new_empty(d_states.shape)
+    d_written = d_written.clone(memory_format=torch.contiguous_format)
+    steps = _by_place(in_row, d_ends, d_written, *(t.contiguous() for t in (d_states, reads, keys, decay)))
+    d_state = torch.zeros_like(steps[0][0], dtype=decay.dtype)
+    for d_end, d_writes, d_start, its_reads, its_keys, its_decay in reversed(steps):
+        d_end.copy_(d_state)
+        d_writes.baddbmm_(its_keys, d_end)
+        torch.addcmul(d_start.baddbmm(its_reads.mT, d_writes, alpha=-1), d_state, its_decay, out=d_state)
+    return d_ends, d_written
+
+
+_inverse = torch.library.custom_op("nanomega::delta_inverse", _solve, mutates_args=())
+_scan = torch.library.custom_op("nanomega::delta_scan", _loop, mutates_args=())
+_scan_back = torch.library.custom_op("nanomega::delta_scan_back", _loop_back, mutates_args=())
+
+
+@_inverse.register_fake
+def _(a: Tensor) -> Tensor:
+    return a.new_empty(a.shape)
+
+
+@_scan.register_fake
+def _(values: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, in_row: int) -> tuple[Tensor, Tensor]:
+    return values.new_empty(*keys.shape[:3], keys.size(4), values.size(4)), values.new_empty(values.shape)
+
+
+@_scan_back.register_fake
+def _(d_states: Tensor, d_written: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return d_states.new_empty(d_states.shape), d_written.new_empty(d_written.shape)
