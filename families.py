@@ -112,6 +112,11 @@ def arrangement(config: Config) -> dict[str, Any]:
     return {"in_pieces": family.in_pieces, "carries": family.carries or config["model_type"] in _WRAPPERS}
 
 
+def text_modules(config: Config) -> str:
+    """What the names of the text model's modules begin with in transformers, however its files name the tensors."""
+    return "model.language_model." if "text_config" in config else "model."
+
+
 def check_trainable(config: Config, name: object) -> None:
     """What changes the mathematics of training alone."""
     config = text_of(config)

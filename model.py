@@ -9,7 +9,7 @@ B rows, T positions, C width, H heads, D head size, V vocabulary.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, ClassVar
 
@@ -20,26 +20,12 @@ from torch import Tensor
 from layers import costs, rotary
 from layers.attention import attend, attention_costs
 from layers.costs import Costs, Load
-from layers.notes import Notes, Penalty
+from layers.notes import Notes
+from layers.tuning import A, B, Tuning
+from layers.unit import Shapes, Unit, Weights
 from tiles import tiled
 
-Weights = dict[str, Tensor]
-Shapes = dict[str, tuple[int, ...]]
 IGNORE = -100  # a target that carries no loss
-
-
-@dataclass(frozen=True)
-class Unit:
-    name: str  # units with one name share their weights
-    shapes: Shapes
-    template: Callable[..., Tensor]
-    init: Callable[[str, int, torch.Generator], Tensor]  # n initial values for the named tensor
-    prefix: str = ""  # what a checkpoint puts before the names in `shapes`
-    compilable: bool = True
-    costs: Callable[[Load], Costs] = lambda load: Costs()
-    statistics: Shapes = field(default_factory=dict)  # what the template puts in its notes,
-    penalty: Penalty | None = None  # and the loss that comes of their totals
-    pieces: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for a stack that files may hold in slices
 
 
 @dataclass(frozen=True)
@@ -62,6 +48,7 @@ class GPT:
     tile: int = 0  # tokens in a tile of a block's token-wise work; 0 does it in one piece
     rope_type: str = "llama3"
     windows: tuple[int, ...] = ()  # for each layer, how many keys a query sees; 0 for all
+    tuning: Tuning = Tuning()  # what is frozen, and what has adapters
 
     length_multiple: ClassVar[int] = 8  # compiled rows are padded to it, or Inductor would compile for both kinds
 
@@ -102,6 +89,8 @@ def bound(function: Callable[..., Any], *arguments: object) -> Callable[..., Any
 
 def linear(w: Weights, name: str, x: Tensor) -> Tensor:
     y = F.linear(x, w[f"{name}.weight"])  # given the bias too, this would be compiled again for every shape
+    if name + A in w:
+        y = y + F.linear(F.linear(x, w[name + A]), w[name + B])
     return y + w[f"{name}.bias"] if f"{name}.bias" in w else y
 
 
@@ -227,8 +216,8 @@ def _embedding(c: GPT, w: Weights, tokens: Tensor) -> Tensor:  # (B, T) -> (B, T
 
 def _embedding_costs(c: GPT, load: Load) -> Costs:
     table_gradient = (4 + load.itemsize) * c.vocab_size * c.n_embd  # in fp32, then in the weights' dtype
-    scratch = table_gradient + 12 * load.tokens * c.n_embd
-    return Costs(scratch=scratch, forward_scratch=load.size(c.n_embd), backward_traffic=3 * table_gradient)
+    scratch = Costs(scratch=12 * load.tokens * c.n_embd, forward_scratch=load.size(c.n_embd))
+    return scratch + Costs(weight_gradients=table_gradient, backward_traffic=3 * table_gradient)
 
 
 def logits(c: GPT, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)
@@ -242,7 +231,8 @@ def _head(c: GPT, w: Weights, x: Tensor, targets: Tensor) -> Tensor:  # (N, C), 
 def _head_costs(c: GPT, load: Load) -> Costs:
     n, C, V = load.tokens, c.n_embd, c.vocab_size
     return costs.product(load, C, V) + Costs(
-        scratch=n * (12 * V + 24 * C) + load.itemsize * V * C,  # log-softmax and two gradients are fp32
+        scratch=n * ((6 if load.compiled and load.itemsize == 2 else 12) * V + 24 * C),  # eagerly, three arrays in fp32
+        weight_gradients=load.itemsize * V * C,
         forward_scratch=n * (8 * V + 12 * C),
         backward_traffic=load.size(2 * V) if load.compiled else 36 * n * V,
     )
@@ -256,11 +246,12 @@ def units(c: GPT) -> list[Unit]:
     else:
         last["lm_head.weight"] = (c.vocab_size, c.n_embd)
     head = "embedding" if c.tie_embeddings else "head"
-    return [
+    every_unit = [
         Unit("embedding", first, bound(_embedding, c), c.init, compilable=False, costs=partial(_embedding_costs, c)),
         *(c.block(layer) for layer in range(c.n_layer)),
         Unit(head, last, bound(_head, c), c.init, costs=partial(_head_costs, c)),
     ]
+    return c.tuning.applied_to(every_unit)
 
 
 def parameters(c: GPT) -> int:

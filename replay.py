@@ -9,7 +9,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import lru_cache, partial
 from typing import Any
 
@@ -62,15 +62,15 @@ def _pull_back(
     x: Tensor,
     *rest: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
-    def outputs(w: Weights, x: Tensor) -> Any:
+    def outputs(trained: Weights, x: Tensor) -> Any:
         # Without these views, Dynamo tells a custom Function that vjp's own arguments need no gradient.
-        w, x = {name: t.view_as(t) for name, t in w.items()}, x.view_as(x)
-        y, statistics, _ = _apply(template, w, given, x, *rest)
+        views = {name: t.view_as(t) for name, t in trained.items()}
+        y, statistics, _ = _apply(template, {**w, **views}, given, x.view_as(x), *rest)
         return y, {name: statistics[name] for name in seeds}
 
-    (y, _), pull = torch.func.vjp(outputs, w, x)[:2]
+    (y, _), pull = torch.func.vjp(outputs, {name: w[name] for name in sums}, x)[:2]
     dw, dx = pull((dy, seeds))
-    for name in w:
+    for name in sums:
         sums[name].add_(dw[name])
     is_loss = y.ndim == 0
     return dx, y if is_loss else None
@@ -140,7 +140,7 @@ class Runner:
                 y, statistics, remembered = run(self._apply if compiled else _apply, w)
             tape.backward = lambda *gradients: self._replay(unit, w, given, key, (x,), *gradients)[0]
         else:
-            leaves = _leaves(w)
+            leaves = _leaves(w, unit.trained)
             x.requires_grad_()
             with torch.enable_grad():
                 if keep:
@@ -177,7 +177,7 @@ class Runner:
         if self._compiles(unit):
             with torch.no_grad():
                 return self._pull_back(unit.template, w, given, sums, dy, seeds, x, *rest)
-        leaves = _leaves(w)
+        leaves = _leaves(w, sums)
         with torch.enable_grad():
             y, statistics, _ = _apply(unit.template, leaves, given, x.requires_grad_(x.is_floating_point()), *rest)
         is_loss = y.ndim == 0
@@ -192,9 +192,9 @@ class Runner:
         return fresh
 
 
-def _leaves(w: Weights) -> Weights:
+def _leaves(w: Weights, trained: Container[str]) -> Weights:
     """Each weight as a leaf of its own. Through `data`, autograd does not mind that the slot is filled again."""
-    return {name: t.data.requires_grad_() for name, t in w.items()}
+    return {name: t.data.requires_grad_(name in trained) for name, t in w.items()}
 
 
 class _Counting(saved_tensors_hooks):
@@ -215,6 +215,8 @@ class _Counting(saved_tensors_hooks):
 
 def _way_back(y: Tensor, statistics: Statistics, leaves: Weights, x: Tensor) -> Callable[..., Any]:
     """Backward through the graph that made `y`. It holds that graph, but not the outputs' memory."""
+    if not y.requires_grad:  # a look-up in a frozen table
+        return lambda *_: None
     end = get_gradient_edge(y)
     other_ends = {name: get_gradient_edge(value) for name, value in statistics.items() if value.requires_grad}
 
@@ -223,8 +225,8 @@ def _way_back(y: Tensor, statistics: Statistics, leaves: Weights, x: Tensor) -> 
         leaf.grad = None
 
     def backward(sums: Weights, dy: Tensor, seeds: Statistics) -> Tensor | None:
-        for name, leaf in leaves.items():
-            leaf.register_post_accumulate_grad_hook(partial(collect, sums[name]))
+        for name, total in sums.items():
+            leaves[name].register_post_accumulate_grad_hook(partial(collect, total))
         names = [name for name in seeds if name in other_ends]
         with torch.autograd.set_multithreading_enabled(False):
             torch.autograd.backward([end, *(other_ends[n] for n in names)], [dy, *(seeds[n] for n in names)])

@@ -24,6 +24,8 @@ def tensors(states: States, plane: str = "weight") -> Weights:
     """A copy of this rank's fp32 weights, or of a moment, by checkpoint name."""
     found: Weights = {}
     for state in states.values():
+        if plane != "weight" and not state.train:
+            continue
         parts = [(w.read() if plane == "weight" else getattr(w, plane)).clone() for _, w in state.windows(write=False)]
         found |= {state.unit.prefix + name: t for name, t in state.layout.bind(torch.cat(parts)).items()}
     return found
@@ -59,6 +61,8 @@ class Resident:
         self._totals: dict[str, dict[int, Tensor]] = {}  # of each statistic, by unit
         self.units, self.device, self._limit, self._checkpointing = units, device, grad_clip, checkpointing
         self.weights: Weights = {name: torch.nn.Parameter(t.to(device.where, copy=True)) for name, t in weights.items()}
+        for name in (unit.prefix + name for unit in units for name in unit.frozen):
+            self.weights[name].requires_grad_(False)
         self._templates = {
             u.template: torch.compile(u.template) if compile and u.compilable else u.template for u in units
         }
@@ -105,7 +109,7 @@ class Resident:
                 extra.backward(retain_graph=True)
         self._totals.clear()
         for p in self.weights.values():  # the engine gives an unused weight a zero gradient
-            if p.grad is None:
+            if p.grad is None and p.requires_grad:
                 p.grad = torch.zeros_like(p)
         return total.item()
 

@@ -86,7 +86,7 @@ def main(argv: list[str]) -> None:
     folder = Folder(str(out.newest() or out.latest) if o.init_from == "resume" else o.init_from)
     if not o.tokenizer and not tokenizer.present(folder.files):
         raise Refusal(f"{folder.name} has no tokenizer; name one with --tokenizer (nanoGPT's token files use gpt2)")
-    codec = tokenizer.load(tokenizer.fetch(o.tokenizer or str(folder.path)))
+    codec = tokenizer.load(tokenizer.fetch(o.tokenizer or str(folder.tokenizer_path)))
     prompt = _prompt(o, codec)
     if max(prompt) >= folder.shape.vocab_size:
         raise Refusal(f"the prompt has the token id {max(prompt)}, beyond the vocabulary of {folder.shape.vocab_size}")
@@ -98,7 +98,7 @@ def main(argv: list[str]) -> None:
     context = min(longest, config.get("max_position_embeddings") or longest)
     s = Settings(eval_only=True, eval_iters=1, compile=False, batch_size=o.num_samples, block_size=context)
     s = follow_device(replace(s, device=o.device, dtype=o.dtype))
-    origin, device = Origin(for_run(folder.shape, s), folder, ragged=True), Device(str(s.device), s.torch_dtype)
+    origin, device = Origin(for_run(folder.adapted_shape, s), folder, ragged=True), Device(str(s.device), s.torch_dtype)
 
     decode = partial(codec.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     before = decode(prompt)

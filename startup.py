@@ -22,11 +22,12 @@ from configure.settings import SHAPE, Settings, for_run, new_model
 from data import loader, tokenizer
 from device import Device
 from disk import Scratch
-from formats.arrangement import PLAIN
+from formats import adapter
+from formats.arrangement import PLAIN, Arrangement
 from ranks import Ranks
 from refusal import Refusal
 from replay import Runner
-from runs import resuming
+from runs import choice, resuming
 from runs.outdir import OutDir, Progress, manifest_of
 from runs.run import Run
 from stream import Engine
@@ -51,7 +52,7 @@ def find_origin(s: Settings, given: dict[str, Any], latest: Path | None = None) 
     """The checkpoint `latest` if there is one, else `init_from`. No weights are read or downloaded."""
     meta = loader.describe(s.dataset)
     folder = None
-    if latest and (latest.is_symlink() or (latest / "config.json").exists()) and not s.overwrite:
+    if latest and (latest.is_symlink() or checkpoint.holds_a_model(latest)) and not s.overwrite:
         folder = checkpoint.Folder(str(latest))
     if folder and not (s.eval_only and _names_another_model(s, folder)):
         _check_continues(s, given, folder, meta.vocab_size)
@@ -67,7 +68,7 @@ def find_origin(s: Settings, given: dict[str, Any], latest: Path | None = None) 
         origin = Origin(folder.shape, folder)
     if origin.folder and not s.eval_only:
         families.check_trainable(origin.folder.config, origin.folder.name)
-    return replace(origin, shape=for_run(origin.shape, s), ragged=meta.conversations)
+    return replace(origin, shape=for_run(choice.tuned(s, origin.shape, origin.folder), s), ragged=meta.conversations)
 
 
 def _began_with(folder: checkpoint.Folder) -> str | None:
@@ -94,9 +95,8 @@ def _check_continues(s: Settings, given: dict[str, Any], folder: checkpoint.Fold
     began = _began_with(folder)
     if _names_another_model(s, folder) or (s.init_from == "scratch" and began != "scratch"):
         raise Refusal(f"{folder.name} is a run that began with init_from={began}, not {s.init_from}; {way_out}")
-    began_at_random = (folder.state or {}).get("settings", {}).get("random_init", s.random_init)
-    if began_at_random != s.random_init and began != "scratch" and not s.eval_only:
-        raise Refusal(f"{folder.name} is a run that began with random_init={began_at_random}; {way_out}")
+    if not s.eval_only:
+        resuming.check_same_kind_of_run(s, folder, way_out)
     wanted = {name: given[name] for name in SHAPE if given.get(name) is not None and s.init_from == "resume"}
     if s.init_from == "scratch":
         wanted = dataclasses.asdict(new_model(s, vocabulary))
@@ -108,7 +108,7 @@ def _check_continues(s: Settings, given: dict[str, Any], folder: checkpoint.Fold
 @contextlib.contextmanager
 def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iterator[Engine]:
     """Allocate the host state and the device's buffers, and fill in the weights."""
-    train, units, ranks = not s.eval_only, model.units(origin.shape), device.ranks
+    train, units, ranks = s.trains, model.units(origin.shape), device.ranks
     threads = s.threads or max(1, machine.cores() // ranks.local_size)
     if not s.on_gpu:
         torch.set_num_threads(threads)
@@ -125,6 +125,8 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
         states = state.allocate(units, device, train, scratch)
         if origin.folder and (origin.resumed or not s.random_init):
             origin.folder.load(states, optimizer=origin.resumed and train, ranks=ranks)
+            if origin.shape.tuning.rank and not origin.folder.adapter:
+                state.initialise({name: adapters for name, adapters in states.items() if adapters.train}, s.seed)
         else:
             state.initialise(states, s.seed)
         engine = Engine(
@@ -159,6 +161,8 @@ def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
         s = settings.complete(Settings(**chosen))
     origin = find_origin(s, given, newest)
     plan = plan_run(s, origin, ranks)
+    if s.lora_rank and s.save and not s.dry_run and not s.eval_only:
+        _check_base_will_stay(s, origin)
     if s.dry_run:
         yield None
         return
@@ -178,15 +182,37 @@ def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
             s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, len(train), progress))
 
         engine = stack.enter_context(open_engine(s, origin, plan, device))
-        if origin.folder and origin.resumed and not s.eval_only:
+        if origin.folder and origin.resumed and s.trains:
             resuming.restore(origin.folder, engine)
         if saving:  # only now: a run that is refused has changed nothing
             ranks.together(out.tidy, everyone=False)
         files = _side_files(s, origin, data)
         arrangement = origin.folder.arrangement if origin.folder else PLAIN
+        if origin.folder and origin.shape.tuning.rank:
+            files, arrangement = _for_adapters(origin.folder, origin.shape, files)
+            record["adapter_alpha"] = origin.shape.tuning.alpha
         yield Run(s, origin.shape, engine, train, val, out, progress, origin.resumed, files, record, arrangement)
         engine.drain()
     ranks.close()
+
+
+def _check_base_will_stay(s: Settings, origin: Origin) -> None:
+    """An adapter's checkpoint only names its base."""
+    if not origin.folder or s.random_init:
+        raise Refusal("adapters need a base model's weights: name one with init_from, or give --save=False")
+    if origin.folder.base.path.parent == Path(s.out_dir).expanduser().resolve() and manifest_of(
+        origin.folder.base.path
+    ):
+        raise Refusal(
+            f"the adapters' checkpoints would replace their base, {origin.folder.base.name}; choose another out_dir"
+        )
+
+
+def _for_adapters(source: checkpoint.Folder, shape: model.GPT, files: hub.Files) -> tuple[hub.Files, Arrangement]:
+    base, body = source.base, families.text_modules(source.config)
+    name = base.name if base.commit else str(base.path)
+    theirs = adapter.files(shape.tuning, model.units(shape), body, name, base.commit, source.base_checksum)
+    return {name: data for name, data in files.items() if name != "config.json"} | theirs, Arrangement.for_adapter(body)
 
 
 def _open_data(s: Settings, origin: Origin, ranks: Ranks) -> tuple[loader.Dataset, loader.Split, loader.Split | None]:

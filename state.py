@@ -99,7 +99,7 @@ class HostState:
         self.weight = device.pinned(n, device.dtype)
         self._width = cold_bytes(device.dtype) if train else 0
         self._scratch = scratch
-        if scratch:
+        if scratch and train:
             self._place = scratch.reserve(n, self._width)
         elif train:
             self._cold = host_empty(n * self._width, torch.uint8)
@@ -129,7 +129,9 @@ def cold_bytes(dtype: torch.dtype) -> int:
 
 
 def allocate(units: list[Unit], device: Device, train: bool = True, scratch: Scratch | None = None) -> States:
-    return {name: HostState(unit, device, train, scratch) for name, unit in {u.name: u for u in units}.items()}
+    """A state for each part of each unit."""
+    parts = {part.name: part for unit in units for part in unit.parts()}
+    return {name: HostState(part, device, train and bool(part.trained), scratch) for name, part in parts.items()}
 
 
 def each_block(

@@ -14,6 +14,7 @@ the last two rows of the picture, and statistics.py the losses that blocks add.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from engine.lanes import Lanes
 from engine.records import RING, Batch, Step, real_tokens
 from engine.statistics import Totals
 from engine.waiting import Waiting
-from model import Unit, Weights
+from layers.unit import Unit, Weights, lowest_trained
 from replay import Runner
 from state import HostState, States
 
@@ -45,21 +46,26 @@ class Engine:
         grad_clip: float = 0.0,
         clip_mode: str = "global",
         chunk: int = 4096,  # tokens that the last unit takes at a time
-        spill: int = 0,  # the inputs of units 1 to `spill` wait for backward in host memory,
+        spill: int = 0,  # the inputs of this many of the first blocks wait for backward in host memory,
         spill_size: int = 0,  # each in a buffer of this many elements
         keep: int = 0,  # this many of the last blocks keep their graphs,
         keep_bytes: float = math.inf,  # until those hold this much
         roomy: bool = False,  # blocks may remember what is large but slow to recompute
         threads: int = 1,  # for Adam
     ) -> None:
-        self.units, self.states, self.device = units, states, device
+        self.states, self.device = states, device
+        self.units = [
+            unit if states[unit.name].train else replace(unit, frozen=frozenset(unit.shapes)) for unit in units
+        ]
+        self._parts = {unit.name: [states[part.name] for part in unit.parts()] for unit in units}
+        self._lowest = lowest_trained(self.units)  # backward stops there
         self.figures: dict[str, float] = {}  # what the units' penalties say of the last step
         self._runner = runner or Runner()
         self._chunk, self._roomy, self._threads = chunk, roomy, threads
-        largest = max(state.layout.size for state in states.values())
+        largest = max(sum(state.layout.size for state in parts) for parts in self._parts.values())
         self._slots = [device.empty(largest, device.dtype) for _ in range(2)]
         self._lanes = Lanes(device)
-        self._waiting = Waiting(units, device, self._lanes, spill, spill_size, keep, keep_bytes)
+        self._waiting = Waiting(self.units, device, self._lanes, spill, spill_size, keep, keep_bytes)
         self._gradients = Gradients(units, states, device, self._lanes, grad_clip, clip_mode)
 
     def step(
@@ -76,7 +82,9 @@ class Engine:
             (update or cpu_adam.update)(state, gradient, scale, adamw, self._threads)
 
         last = len(self.units) - 1
-        weights = self._stream(self.units, [*range(last), *range(last, -1, -1)])
+        if self._lowest > last:
+            raise ValueError("every tensor is frozen, so there is nothing to train")
+        weights = self._stream(self.units, [*range(last), *range(last, self._lowest - 1, -1)])
         targets = [self.device.put(batch.y) for batch in batches]
         totals = Totals(self.units, self.device, self._lanes)
         xs = self._forward_pass(weights, batches, key, totals)
@@ -128,8 +136,8 @@ class Engine:
     def _backward_pass(
         self, weights: Iterator[Weights], dys: list[Tensor], totals: Totals, loss: Future, optimize: Optimize
     ) -> None:
-        """From the head's gradients down to the first unit. Each gradient leaves as soon as it is complete."""
-        for i in reversed(range(len(self.units) - 1)):
+        """From the head down to the lowest unit that trains. Each gradient leaves as soon as it is complete."""
+        for i in reversed(range(self._lowest, len(self.units) - 1)):
             self._send(i + 1, loss, optimize)
             next(weights)  # they come back to the slot that the tapes know them by
             tapes = self._waiting.take(i)
@@ -137,11 +145,12 @@ class Engine:
             with self.device.span("compute", "backward", self.units[i].name):
                 for j in range(len(dys)):  # in place, so that each tape is freed as soon as it is used
                     dys[j] = tapes.pop(0).backward(sums, dys[j], seeds)
-        self._send(0, loss, optimize)
+        self._send(self._lowest, loss, optimize)
 
     def _send(self, i: int, loss: Future, optimize: Optimize) -> None:
         name = self.units[i].name
-        if all(earlier.name != name for earlier in self.units[:i]):  # else a tied unit has more to add
+        tied_to_an_earlier = any(earlier.name == name for earlier in self.units[:i])  # which has more to add
+        if self.units[i].trained and not tied_to_an_earlier:
             self._gradients.send(name, loss, optimize)
 
     def loss(self, batches: Sequence[Batch], units: list[Unit] | None = None) -> float:
@@ -196,18 +205,28 @@ class Engine:
             if following is not None:
                 arriving = self._upload(units[following], following % 2)
             wait(filled)  # a unit is computed only after its upload
-            yield self.states[units[i].name].layout.bind(self._slots[i % 2])
+            places = self._places(units[i], i % 2)
+            yield {name: t for state, place in places for name, t in state.layout.bind(place).items()}
 
-    def _upload(self, unit: Unit, slot_number: int) -> Future:
-        device, state = self.device, self.states[unit.name]
-        slot = self._slots[slot_number][: state.layout.size]
+    def _places(self, unit: Unit, slot: int) -> list[tuple[HostState, Tensor]]:
+        """Where a unit's trained and frozen weights lie in a slot."""
+        parts = self._parts[unit.name]
+        sizes = [state.layout.size for state in parts]
+        return list(zip(parts, self._slots[slot][: sum(sizes)].split(sizes)))
+
+    def _upload(self, unit: Unit, slot: int) -> Future:
+        device, places = self.device, self._places(unit, slot)
+        ours = [device.ranks.share(place) for _, place in places]
         updated = self._gradients.updated.get(unit.name)
-        uploaded = self._lanes.move("upload", "weights", unit.name, [device.ranks.share(slot)], [state.weight], updated)
+        uploaded = self._lanes.move(
+            "upload", "weights", unit.name, ours, [state.weight for state, _ in places], updated
+        )
 
         def gather() -> None:
             wait(uploaded)  # our share is in the slot before the other ranks get it
             with device.span("network", "gather", unit.name):
-                device.ranks.gather(slot)
+                for _, place in places:
+                    device.ranks.gather(place)
                 wait(device.mark())  # and theirs are in it before this job counts as done
 
         return self._lanes.network.submit(gather) if device.ranks.size > 1 else uploaded

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import families
+import model
 from benchmarks.options import Options
 from checkpoint import Folder
 from cpu_adam import AdamW
@@ -84,13 +85,14 @@ class MixedPrecision(Resident):
             cast.grad = None
 
         for name, weight in self.weights.items():
-            self._cast[name] = weight.detach().to(self.device.dtype).requires_grad_()
-            self._cast[name].register_post_accumulate_grad_hook(partial(add, weight))
+            self._cast[name] = weight.detach().to(self.device.dtype).requires_grad_(weight.requires_grad)
+            if weight.requires_grad:
+                self._cast[name].register_post_accumulate_grad_hook(partial(add, weight))
         return super().backward(batches, n_targets, key)
 
 
 class Transformers:
-    """transformers' own model of the same config, resident, with fused AdamW. For bfloat16 it has autocast."""
+    """transformers' own model of the same config, resident, with fused AdamW, and with peft for adapters."""
 
     def __init__(self, o: Options, c: GPT, device: Device) -> None:
         import transformers
@@ -99,7 +101,13 @@ class Transformers:
         config = transformers.AutoConfig.for_model(**families.write_config(c, source, "float32", o.block_size))
         experts = {"experts_implementation": o.experts} if isinstance(c, Mixture) else {}
         self._model = transformers.AutoModelForCausalLM.from_config(config, **experts).to(device.where)
-        self._optimizer = torch.optim.AdamW(self._model.parameters(), fused=True)
+        if c.tuning.rank:
+            import peft
+
+            targets = sorted({name.split(".")[-3] for unit in model.units(c) for name in unit.trained})
+            adapters = peft.LoraConfig(r=c.tuning.rank, lora_alpha=c.tuning.alpha, target_modules=targets)
+            self._model = peft.get_peft_model(self._model, adapters)
+        self._optimizer = torch.optim.AdamW([p for p in self._model.parameters() if p.requires_grad], fused=True)
         self._limit = o.grad_clip or math.inf
         self.device = device
         self.figures: dict[str, float] = {}

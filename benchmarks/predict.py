@@ -17,6 +17,7 @@ from configure.plan import Plan, Planner, count, gb
 from cpu_adam import AdamW
 from device import Span
 from layers.costs import Costs, Load
+from layers.unit import lowest_trained
 from ranks import Ranks
 from refusal import Refusal, nearest
 from report import bottleneck, busy_shares
@@ -49,8 +50,8 @@ _LAUNCH_SECONDS = 5e-6  # of the device, for a kernel that is too small to fill 
 _ATTENTION_BACKWARD = 2.5  # times its forward, as the kernel works the scores out again
 
 
-def _size(unit: model.Unit) -> int:
-    return sum(map(math.prod, unit.shapes.values()))
+def _size(shapes: model.Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
 
 
 def _compute_seconds(
@@ -71,15 +72,19 @@ def _compute_seconds(
         costs = unit.costs(load)
         once = costs.products + costs.experts
         forward.append(seconds(costs, once, costs.attention, costs.forward_traffic, costs.forward_launches))
-        products, attention = 2 * once + costs.repeated, _ATTENTION_BACKWARD * costs.attention
+        if i < lowest_trained(units):
+            continue
+        products, attention = 2 * once + costs.repeated - costs.spared, _ATTENTION_BACKWARD * costs.attention
         kept = i >= len(units) - 1 - keep
         if not kept:
             products += once - costs.last_product
             attention += 0 if roomy and costs.remembered_if_roomy else costs.attention
-        sums = (_SUM_BYTES + _UNFUSED_BYTES * (kept or costs.experts > 0)) * _size(unit)
+        sums = (_SUM_BYTES + _UNFUSED_BYTES * (kept or costs.experts > 0)) * _size(unit.trained)
         backward.append(seconds(costs, products, attention, costs.backward_traffic + sums, costs.backward_launches))
     head, calls = units[-1].costs(load), math.ceil(load.tokens / chunk)
-    backward.append(seconds(head, head.model_flop, 0, head.backward_traffic + calls * _SUM_BYTES * _size(units[-1])))
+    backward.append(
+        seconds(head, head.model_flop, 0, head.backward_traffic + calls * _SUM_BYTES * _size(units[-1].trained))
+    )
     return [*forward, *reversed(backward)]
 
 
@@ -90,7 +95,8 @@ def _stand_ins(units: list[model.Unit]) -> list[model.Unit]:
         y = x.view(1, 1, 1) * w["w"]
         return y if targets is None else y.sum()
 
-    return [model.Unit(unit.name, {"w": (1,)}, template, lambda _, n, __: torch.ones(n)) for unit in units]
+    blank = model.Unit("", {"w": (1,)}, template, lambda _, n, __: torch.ones(n))
+    return [replace(blank, name=unit.name, frozen=frozenset([] if unit.trained else ["w"])) for unit in units]
 
 
 def simulate(
@@ -98,7 +104,8 @@ def simulate(
 ) -> tuple[float, list[Span]]:
     """The seconds of a step in the steady state, and its spans."""
     units = model.units(c)
-    sizes = {unit.name: _size(unit) for unit in units}
+    sizes = {unit.name: _size(unit.shapes) for unit in units}
+    trained = {unit.name: _size(unit.trained) for unit in units}
     chunk, keep, roomy = (plan.chunk, plan.keep, plan.roomy) if plan else (head_chunk(o, c), 0, False)
     compute = cycle(_compute_seconds(o, units, rates, chunk, keep, roomy))
     spilled = plan.spill_size if plan else o.rows * o.block_size * c.n_embd
@@ -108,8 +115,8 @@ def simulate(
             return next(compute)
         if lane == "adam":
             on_disk = 2 * state.cold_bytes(torch.bfloat16) / rates.disk_gbs if o.state_dir else 0
-            return sizes[unit] * max(ADAM_BYTES / rates.adam_gbs, on_disk) / 1e9
-        elements = {"reduce": 0, "inputs": spilled}.get(job, sizes[unit])
+            return trained[unit] * max(ADAM_BYTES / rates.adam_gbs, on_disk) / 1e9
+        elements = {"reduce": 0, "inputs": spilled, "weights": sizes[unit], "gradient": trained[unit]}[job]
         return 2 * elements / rates.link_gbs / 1e9
 
     device, empty = Simulated(seconds), _stand_ins(units)

@@ -31,6 +31,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "vocab_size": 151936,
         "rope_theta": 1e6,
     },
+    "meta-llama/Llama-3.1-70B": {
+        "model_type": "llama",
+        "num_hidden_layers": 80,
+        "hidden_size": 8192,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "intermediate_size": 28672,
+        "vocab_size": 128256,
+    },
     "Qwen/Qwen3.5-27B": {
         "model_type": "qwen3_5_text",
         "num_hidden_layers": 64,

@@ -8,6 +8,7 @@ from configure.settings import Settings
 from disk import BUFFER_BYTES
 from engine.records import RING, padded_length
 from layers.costs import Load
+from layers.unit import lowest_trained
 from ranks import Ranks
 from state import Layout, cold_bytes
 
@@ -25,16 +26,20 @@ class Needs:
     def __init__(self, s: Settings, c: model.GPT, ranks: Ranks, ragged: bool) -> None:
         self.s, self._ranks = s, ranks
         self._units = model.units(c)
-        self._layouts = {unit.name: Layout(unit.shapes, ranks.size) for unit in self._units}
-        self._largest = max(layout.size for layout in self._layouts.values())
-        self._parameters = ranks.local_size * sum(layout.share for layout in self._layouts.values())
-        self.optimizer = 0 if s.eval_only else self._parameters * cold_bytes(s.torch_dtype)
+        sizes = {part.name: Layout(part.shapes, ranks.size).size for unit in self._units for part in unit.parts()}
+        self._trained = {unit.name: sizes[unit.name] for unit in self._units if unit.trained and s.trains}
+        self._slot = max(sum(sizes[part.name] for part in unit.parts()) for unit in self._units)
+        self._largest_trained = max(self._trained.values(), default=0)
+        self._parameters = ranks.local_size * sum(sizes.values()) // ranks.size
+        self._trained_parameters = ranks.local_size * sum(self._trained.values()) // ranks.size
+        self.optimizer = self._trained_parameters * cold_bytes(s.torch_dtype)
 
         multiple = c.length_multiple if ragged and s.compile else 1
         length = padded_length(s.block_size, multiple)
         self._load = Load(s.batch_size * length, length, s.torch_dtype.itemsize, bool(s.compile))
         self.chunk = min(self._load.tokens, head_chunk(s, c))
-        self.blocks = [unit.costs(self._load) for unit in self._units[1:-1]]
+        self._costs = [unit.costs(self._load) for unit in self._units[:-1]]
+        self.blocks = self._costs[max(1, lowest_trained(self._units)) :]  # those that backward passes through
 
         # Conversations make uneven micro-batches, so a rank may get up to one more than its share.
         uneven = ragged and ranks.size > 1
@@ -54,26 +59,25 @@ class Needs:
 
     def fixed_on_device(self, roomy: bool, keeping: bool) -> dict[str, int]:
         e, tokens = self._load.itemsize, self.micro_batches * self._load.tokens
-        first = self._units[0].costs(self._load)
         head = self._units[-1].costs(self._load._replace(tokens=self.chunk))
-        parts = {"weight slots": 2 * e * self._largest}
-        if self.s.eval_only:
-            working = max(costs.forward_scratch for costs in (first, *self.blocks, head))
+        parts = {"weight slots": 2 * e * self._slot}
+        working = max(costs.forward_scratch for costs in (*self._costs, head))
+        if not self.s.trains:
             return parts | {"working": working + 2 * _TOKEN_BYTES * tokens}
         # The plan counts a block's kept graph, or its remembered attention, under another heading.
         blocks = [c.working - (c.kept(self._load) if keeping else roomy * c.remembered_if_roomy) for c in self.blocks]
-        working = max(first.working, *blocks, head.working + self._one_input)
+        working = max(working, self._costs[0].working, *blocks, head.working + self._one_input)
         visits = Counter(unit.name for unit in self._units)
-        shared = sum(self._layouts[name].size for name, n in visits.items() if n > 1)
-        rounded = e * self._largest // self._ranks.size if e < 4 else 0  # a gradient on its way down
-        sums = 4 * (2 * self._largest + shared) + rounded
+        shared = sum(size for name, size in self._trained.items() if visits[name] > 1)
+        rounded = e * self._largest_trained // self._ranks.size if e < 4 else 0  # a gradient on its way down
+        sums = 4 * (2 * self._largest_trained + shared) + rounded
         return parts | {"working": working + _TOKEN_BYTES * tokens, "gradient sums": sums}
 
     def fixed_on_host(self) -> dict[str, int]:
         s, e, local = self.s, self._load.itemsize, self._ranks.local_size
         parts = {"weights": e * self._parameters}
-        if s.eval_only:
+        if not s.trains:
             return parts
         parts |= {"disk buffers": local * BUFFER_BYTES} if s.state_dir else {"optimizer": self.optimizer}
-        ring = local * RING * self._largest // self._ranks.size
-        return parts | {"gradients": e * (self._parameters if s.keeps_gradients else ring)}
+        ring = local * RING * self._largest_trained // self._ranks.size
+        return parts | {"gradients": e * (self._trained_parameters if s.keeps_gradients else ring)}

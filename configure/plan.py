@@ -1,6 +1,7 @@
 """The memory plan: what a run will hold on the host and on the device, worked out before anything is allocated."""
 
 import bisect
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -72,7 +73,7 @@ class Planner:
     def plan(self, s: Settings, c: model.GPT) -> Plan:
         """The fastest that fits, or else the leanest."""
         needs = Needs(s, for_run(c, s), self._ranks, self._ragged)
-        if s.eval_only:
+        if not s.trains:
             return self._with(needs)
         if s.recompute == "auto":
             for roomy in (True, False):
@@ -104,7 +105,7 @@ class Planner:
         s, local = needs.s, self._ranks.local_size
         waiting = needs.waiting(roomy)
         device = needs.fixed_on_device(roomy, keeping=keep > 0)
-        if s.eval_only:
+        if not s.trains:
             device["inputs"] = needs.evaluated_inputs
         else:
             # The head's inputs become the gradients. With any spilled, one more block's are on their way.
@@ -154,20 +155,22 @@ class Planner:
             "step": f"{s.rows * s.block_size:,} tokens ({s.gradient_accumulation_steps} x {s.batch_size} x "
             f"{s.block_size}); at most {most:,} would fit",
         }
-        blocks = len(model.units(c)) - 2
-        if not s.eval_only:
+        blocks = len(Needs(s, c, self._ranks, self._ragged).blocks)
+        if s.trains:
             enough = self._tokens_that_keep_all(s, c, blocks)
             rows["keep"] = f"{p.keep} of {blocks} blocks keep their activations, and backward recomputes the others; "
             rows["keep"] += (
                 f"all would at up to {enough:,} tokens a step" if enough else "no step is small enough for all"
             )
+        if (trained := trained_parameters(c)) < n:
+            rows["trained"] = f"{count(trained)} parameters{' in adapters' * bool(c.tuning.rank)}; the rest are frozen"
         if p.spill:
             rows["spill"] = f"the inputs of the first {p.spill} of {blocks} blocks wait for backward on the host"
         if s.save and not s.eval_only:
             room = gb(checkpoint_room(s, c))
             rows["disk"] = f"{room} in {s.out_dir}: a checkpoint is {gb(_checkpoint_bytes(s, c))}, and saving needs two"
             if _older_weights(s):
-                rows["disk"] += f"; the weights of {_older_weights(s)} more stay, at {gb(n * s.torch_dtype.itemsize)}"
+                rows["disk"] += f"; the weights of {_older_weights(s)} more stay, at {gb(_weight_bytes(s, c))}"
         if p.scratch:
             rows["scratch"] = (
                 f"{gb(p.scratch)} in {s.state_dir}, read and written every step: about {2 * p.scratch / 5e9:,.0f} s a "
@@ -188,7 +191,10 @@ class Planner:
         ]
         depths = range(1, c.n_layer)
         layers = bisect.bisect(depths, False, key=lambda n: bool(self.plan(s, replace(c, n_layer=n)).lacks()))
-        ways = [*fits[:2], f"a smaller model{f' (--n_layer={layers})' if layers else ''}"]
+        adapters = replace(s, lora_rank=16)
+        if s.init_from != "scratch" and s.trains and not s.lora_rank and not self.plan(adapters, c).lacks():
+            fits.insert(1, "--lora_rank=16")
+        ways = [*fits[:3], f"a smaller model{f' (--n_layer={layers})' if layers else ''}"]
         raise Refusal(f"this run does not fit: it lacks {lacks}. It would fit with {', or with '.join(ways)}")
 
     def _remedies(self, s: Settings, c: model.GPT) -> Iterator[dict[str, Any]]:
@@ -209,7 +215,18 @@ class Planner:
 
 
 def _checkpoint_bytes(s: Settings, c: model.GPT) -> int:
-    return model.parameters(c) * (12 if s.save_optimizer else s.torch_dtype.itemsize)
+    """With the optimizer or without, as the settings say."""
+    trained = trained_parameters(c)
+    return _weight_bytes(s, c) + trained * (8 if c.tuning.rank else 12 - s.torch_dtype.itemsize) * s.save_optimizer
+
+
+def _weight_bytes(s: Settings, c: model.GPT) -> int:
+    return 4 * trained_parameters(c) if c.tuning.rank else s.torch_dtype.itemsize * model.parameters(c)
+
+
+def trained_parameters(c: model.GPT) -> int:
+    units = {unit.name: unit for unit in model.units(c)}.values()
+    return sum(math.prod(shape) for unit in units for shape in unit.trained.values())
 
 
 def _older_weights(s: Settings) -> int:
@@ -219,4 +236,4 @@ def _older_weights(s: Settings) -> int:
 
 def checkpoint_room(s: Settings, c: model.GPT) -> int:
     """Disk for the last checkpoint, the one being written, and the older weights that stay."""
-    return 2 * _checkpoint_bytes(s, c) + _older_weights(s) * model.parameters(c) * s.torch_dtype.itemsize
+    return 2 * _checkpoint_bytes(s, c) + _older_weights(s) * _weight_bytes(s, c)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from configure.options import option, parse, read_config
+from layers.tuning import Tuning
 from model import GPT
 from refusal import Refusal
 from zoo.experts import Mixture
@@ -81,6 +82,12 @@ class Settings:
     )
     random_init: bool = option(False, "init_from gives only the shape and the tokenizer; the weights start at random")
     router_loss: float = option(0.0, "the coefficient of the experts' balance loss, whatever a config.json says", 0)
+    freeze: str | None = option(None, "tensors that never change: patterns over their names, with commas between them")
+    lora_rank: int = option(0, "train adapters of this rank in place of the model; 0 trains the model", 0)
+    lora_alpha: float | None = option(None, "adapters are scaled by this over the rank (default: the rank)", 1e-9)
+    lora_targets: str | None = option(
+        None, "the matrices to adapt, as in q_proj,v_proj (default: attention's and the MLP's)"
+    )
     keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1)
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed")
 
@@ -96,6 +103,11 @@ class Settings:
     def keeps_gradients(self) -> bool:
         """Whether the host holds every unit's gradient until the whole norm is known."""
         return self.clip_mode == "global" and self.grad_clip > 0
+
+    @property
+    def trains(self) -> bool:
+        """Whether the run has any use for an optimizer. One that only converts or merges a model has none."""
+        return not self.eval_only and bool(self.max_iters or self.epochs or self.save_optimizer or self.lora_rank)
 
     @property
     def rows(self) -> int:
@@ -122,6 +134,8 @@ def complete(s: Settings) -> Settings:
     s = follow_device(s)
     if s.state_dir and s.keeps_gradients and not s.eval_only:
         raise Refusal("state_dir needs --clip_mode=running or --grad_clip=0: a global clip keeps every gradient in RAM")
+    if not s.lora_rank and (s.lora_alpha or s.lora_targets):
+        raise Refusal("lora_alpha and lora_targets need a lora_rank")
     if s.eval_only and not s.eval_iters:
         raise Refusal("eval_only has nothing to do with eval_iters=0")
     return s
@@ -166,6 +180,16 @@ def new_model(s: Settings, data_vocabulary: int | None = None) -> GPT:
     )
 
 
+def listed(text: str | None) -> list[str]:
+    return [word.strip() for word in (text or "").split(",") if word.strip()]
+
+
+def adapters_of(s: Settings) -> Tuning:
+    if not s.lora_rank:
+        return Tuning()
+    return Tuning(rank=s.lora_rank, alpha=s.lora_alpha or s.lora_rank, targets=tuple(listed(s.lora_targets)) or ("*",))
+
+
 def for_run(c: GPT, s: Settings) -> GPT:
     """`c` with what belongs to the run and not to the weights."""
     if s.on_gpu and c.head_dim % 8:
@@ -175,6 +199,8 @@ def for_run(c: GPT, s: Settings) -> GPT:
     c = replace(
         c, dropout=s.dropout, tile=s.tile_size if s.block_size > s.tile_size or too_wide else 0, windows=windows
     )
+    if s.lora_rank and not c.tuning.rank:
+        c = replace(c, tuning=replace(adapters_of(s), frozen=c.tuning.frozen))
     if isinstance(c, Mixture):
         return replace(c, router_loss=s.router_loss)
     if s.router_loss:

@@ -32,6 +32,9 @@ class _Model(Protocol):
     name: str
     files: hub.Files
 
+    @property
+    def tokenizer_path(self) -> Path: ...
+
 
 def find(name: str) -> Path | None:
     places = [Path(name).expanduser(), Path("data") / name, Path(__file__).parent / name]
@@ -58,7 +61,9 @@ def _standard_library(model: _Model | None) -> Path:
             left_out |= {"encodings", "idlelib", "lib2to3", "pydoc_data"}
             files = [str(p) for p in sorted(root.rglob("*.py")) if not left_out & set(p.relative_to(root).parts)]
             print(f"preparing Python's standard library ({len(files)} files) in {folder}")
-            prepare.build(files, folder, prepare.Options(tokenizer=model.name if model and own else "bytes"))
+            prepare.build(
+                files, folder, prepare.Options(tokenizer=str(model.tokenizer_path) if model and own else "bytes")
+            )
     return folder
 
 

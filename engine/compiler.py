@@ -22,6 +22,7 @@ def options(ragged: bool) -> dict[str, Any]:
     torch._dynamo.config.recompile_limit = 64  # every template counts against one limit
     # A kept graph then leaves out what is cheap to work out again, such as SwiGLU's product: a third of its memory.
     torch._functorch.config.ban_recompute_materialized_backward = False
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # what is fp32 here is meant to be
     warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # for a router's softmax, where it is no loss
     chosen = {
         "triton.autotune_pointwise": False,  # tuning would copy the fp32 sums, for which there is no room

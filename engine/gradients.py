@@ -40,16 +40,17 @@ class Gradients:
     def __init__(
         self, units: list[Unit], states: States, device: Device, lanes: Lanes, grad_clip: float, clip_mode: str
     ) -> None:
-        self._states, self._device, self._lanes, self._limit = states, device, lanes, grad_clip
+        self._states = {name: state for name, state in states.items() if state.train}
+        self._device, self._lanes, self._limit = device, lanes, grad_clip
         self._defers = clip_mode == "global" and grad_clip > 0  # no update until the whole norm is known
-        sizes = {name: sum(map(math.prod, state.unit.shapes.values())) for name, state in states.items()}
+        sizes = {name: sum(map(math.prod, state.unit.shapes.values())) for name, state in self._states.items()}
         self.shares = {name: size / sum(sizes.values()) for name, size in sizes.items()}  # of the squared norm
         self.updated: dict[str, Future] = {}  # each unit's last update
         self._open: dict[str, _Buffer] = {}  # the sums that are being added to
         self._squares: dict[str, Future] = {}  # of the norms of this pass's units so far
         self._deferred: list[tuple[str, _Buffer, Future]] = []
-        if states[units[0].name].train:
-            self._allocate(units)
+        if self._states:
+            self._allocate([unit for unit in units if unit.name in self._states])
 
     def _allocate(self, units: list[Unit]) -> None:
         device, layouts = self._device, {name: state.layout for name, state in self._states.items()}
@@ -64,6 +65,8 @@ class Gradients:
 
     def sums(self, name: str) -> Weights:
         """Where a unit's gradients add up. A shared unit's stay open from one visit to the next."""
+        if name not in self._states:
+            return {}
         layout = self._states[name].layout
         if name not in self._open:
             self._open[name] = self._shared.get(name) or next(self._slots)

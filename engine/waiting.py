@@ -1,6 +1,6 @@
 """What waits between the forward pass and the backward pass. For each unit it is one of three things:
 
-    an input on the host      units 1 to `spill`, when the device cannot hold them all
+    an input on the host      the first `spill` blocks, when the device cannot hold them all
     an input on the device    from which backward recomputes the unit
     a kept graph              the last `keep` blocks, when there is memory to spare
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from device import Device, wait
 from engine.lanes import Lanes
-from model import Unit
+from layers.unit import Unit, lowest_trained
 from replay import Tape
 
 
@@ -23,8 +23,10 @@ class Waiting:
         self, units: list[Unit], device: Device, lanes: Lanes, spill: int, spill_size: int, keep: int, keep_bytes: float
     ) -> None:
         self._units, self._device, self._lanes, self._keep_bytes = units, device, lanes, keep_bytes
-        self._buffers = {i: device.pinned(spill_size, device.dtype) for i in range(1, spill + 1)}
-        self._first_kept = max(spill + 1, len(units) - 1 - keep)
+        self._lowest = lowest_trained(units)  # nothing waits below it
+        first = max(1, self._lowest)
+        self._buffers = {i: device.pinned(spill_size, device.dtype) for i in range(first, first + spill)}
+        self._first_kept = max(first + spill, len(units) - 1 - keep)
         self._tapes: dict[int, list[Tape]] = {}
         self._on_host: dict[int, list[Tensor]] = {}
         self._leaving: tuple[list[Tensor], Future] | None = None
@@ -36,8 +38,9 @@ class Waiting:
         return i >= self._first_kept and self._kept_bytes < self._keep_bytes
 
     def add(self, i: int, tape: Tape) -> None:
-        self._tapes.setdefault(i, []).append(tape)
-        self._kept_bytes += tape.kept_bytes
+        if i >= self._lowest:
+            self._tapes.setdefault(i, []).append(tape)
+            self._kept_bytes += tape.kept_bytes
 
     def forward_ended(self, i: int) -> None:
         """Unit i's inputs leave for the host while the next unit runs."""

@@ -46,14 +46,22 @@ class Arrangement:
     head: str = _HEADS[0]
     carried: dict[str, Stored] = field(default_factory=dict)  # those other tensors
     sources: OpenFiles = field(default_factory=OpenFiles)  # which they are read from
+    adapter: bool = False  # the files hold the trained tensors alone, as peft has them
 
     def fitted_to(self, names: Collection[str], units: list[Unit]) -> "Arrangement":
         """As the files with these tensors have it."""
         body = next((body for body in _BODIES if f"{body}norm.weight" in names), self.body)
         head = next((head for head in _HEADS if f"{head}weight" in names), self.head)
         whole = Arrangement(False, self.carries, body, head)
-        stacks = [stored for unit in units for name in unit.pieces for stored in whole.names(unit, name)]
-        return replace(whole, in_pieces=not any(stack in names for stack in stacks))
+        stacks = [
+            stored for unit in units for name in unit.pieces.keys() & unit.shapes for stored in whole.names(unit, name)
+        ]
+        return replace(whole, in_pieces=not any(stack in names for stack in stacks) if names else self.in_pieces)
+
+    @staticmethod
+    def for_adapter(body: str) -> "Arrangement":
+        """`body` is what the text model's modules are called in transformers."""
+        return Arrangement(body=f"base_model.model.{body}", adapter=True)
 
     def is_carried(self, name: str) -> bool:
         return self.carries and not name.startswith((self.body, self.head))

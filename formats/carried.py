@@ -6,7 +6,6 @@ import os
 import weakref
 from pathlib import Path
 
-from formats import tensors
 from formats.tensors import Stored
 
 FILE = "model-carried.safetensors"
@@ -25,10 +24,6 @@ class OpenFiles:
             weakref.finalize(self, os.close, fd)
             self._paths[tensor.path] = Path(f"/proc/self/fd/{fd}")
         return tensor._replace(path=self._paths[tensor.path])
-
-
-def header(carried: dict[str, Stored]) -> bytes:
-    return tensors.header({name: (tensor.dtype, tensor.shape) for name, tensor in carried.items()})
 
 
 def append(carried: dict[str, Stored], path: Path) -> None:

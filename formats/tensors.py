@@ -40,6 +40,10 @@ class Stored(NamedTuple):
             os.posix_fadvise(file.fileno(), start, values.nbytes, os.POSIX_FADV_DONTNEED)  # starts writing back now
 
 
+def dtype_of(plane: torch.Tensor) -> str:
+    return "F32" if plane.dtype == torch.float32 else "BF16"
+
+
 def header(tensors: Header) -> bytes:
     """The start of a file that holds these tensors, in this order."""
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}

@@ -38,12 +38,14 @@ class Costs:
     # FLOP of the products, of either kind, that backward does not or does again
     last_product: float = 0  # a recompute leaves it out, as only the output needs it
     repeated: float = 0  # even with a kept graph, as in tiles
+    spared: float = 0  # of backward's usual two times forward, as weights are frozen
 
     # bytes held from forward to backward, the input aside
     saved: int = 0  # by an eager graph
     saved_compiled: int = 0  # by a compiled one
     remembered: int = 0  # by the notes, in place of a graph
     remembered_if_roomy: int = 0  # more of that, which spares backward its attention
+    weight_gradients: int = 0  # bytes held in backward, on their way to the sums
     # bytes held for a moment; of several parts, the largest counts
     scratch: int = 0  # in backward, beside what is saved
     forward_scratch: int = 0  # in a forward that no backward follows
@@ -65,12 +67,12 @@ class Costs:
     @property
     def model_flop(self) -> float:
         """Of forward and backward. Recompute does not count."""
-        return 3 * (self.products + self.experts + self.attention)
+        return 3 * (self.products + self.experts + self.attention) - self.spared
 
     @property
     def working(self) -> int:
         """The most bytes at once in backward."""
-        return self.saved + self.scratch
+        return self.saved + self.scratch + self.weight_gradients
 
     def kept(self, load: Load) -> int:
         return self.saved_compiled if load.compiled else self.saved
@@ -103,7 +105,7 @@ def block(parts: list[Callable[[Load], Costs]], tile: int, shapes: dict[str, tup
     if not tile:
         gradients = load.itemsize * (sum(sizes) if load.compiled else max(sizes))  # eagerly, one at a time
         forward_scratch = across.saved + max(before.forward_scratch, after.forward_scratch, across.forward_scratch)
-        return replace(whole, scratch=whole.scratch + gradients, forward_scratch=forward_scratch)
+        return replace(whole, weight_gradients=gradients, forward_scratch=forward_scratch)
 
     # Tiles keep only their inputs, and each is computed once more in backward. Their gradients add up in fp32.
     one_tile = [part(load._replace(tokens=min(tile, load.tokens))) for part in (parts[0], parts[2])]
@@ -113,6 +115,7 @@ def block(parts: list[Callable[[Load], Costs]], tile: int, shapes: dict[str, tup
         repeated=whole.products + whole.experts,
         saved=across.saved,
         saved_compiled=across.saved,
-        scratch=across.scratch + max(part.working for part in one_tile) + (4 + load.itemsize) * sum(sizes),
+        scratch=across.scratch + max(part.working for part in one_tile),
+        weight_gradients=(4 + load.itemsize) * sum(sizes),
         forward_scratch=across.saved + across.forward_scratch + max(part.forward_scratch for part in one_tile),
     )

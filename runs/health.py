@@ -67,7 +67,9 @@ class Health:
     def _size_of_weights(self) -> float:
         engine = self._run.engine
         engine.drain()
-        samples = [state.weight[:: len(state.weight) // _SAMPLED + 1] for state in engine.states.values()]
+        states = list(engine.states.values())
+        trained = [state for state in states if state.train]
+        samples = [state.weight[:: len(state.weight) // _SAMPLED + 1] for state in trained or states]
         return statistics.fmean(engine.device.ranks.agree(torch.cat(samples).double().abs().mean().item()))
 
     def _too_high(self, loss: float) -> bool:

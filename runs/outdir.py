@@ -21,6 +21,7 @@ import hub
 from configure import machine
 from configure.plan import gb
 from formats.arrangement import PLAIN, Arrangement
+from formats.writing import file_names, saved_states
 from ranks import Ranks
 from refusal import Refusal
 from stream import Engine
@@ -81,7 +82,7 @@ class OutDir:
 
     def newest(self) -> Path | None:
         """`latest`, or where that link has been lost, the checkpoint that it led to."""
-        if (self.latest / "config.json").exists():
+        if checkpoint.holds_a_model(self.latest):
             return self.latest
         folders = self._folders()
         whole = [folder for folder, manifest in folders.items() if "latest" in manifest.links and _is_whole(folder)]
@@ -197,7 +198,7 @@ class OutDir:
             state = {"format": checkpoint.FORMAT, "progress": asdict(progress), "steps": steps, "shares": engine.shares}
             files = files | {checkpoint.STATE: hub.to_json(state | (record or {}))}
         manifest = Manifest(
-            files=checkpoint.file_names(engine.states, files, optimizer, arrangement),
+            files=file_names(engine.states, files, optimizer, arrangement),
             links=["diverged"] if diverged else ["latest", "best"] if best else ["latest"],
             run=progress.wandb_id,
             init_from=progress.init_from,
@@ -228,7 +229,8 @@ class OutDir:
         finally:
             if ranks.rank == 0 and folder.exists() and not _is_whole(folder):
                 _remove(folder, manifest)
-        size = gb(sum((12 if optimizer else s.weight.itemsize) * s.layout.size for s in engine.states.values()))
+        written = saved_states(engine.states, arrangement).values()
+        size = gb(sum((12 if optimizer and s.train else s.weight.itemsize) * s.layout.size for s in written))
         seconds = time.perf_counter() - started
         verb = "set aside the weights of" if diverged else "saved"
         return f"{verb} step {progress.iter} to {self.path / manifest.links[0]}: {size} in {seconds:.1f} s"

@@ -13,6 +13,7 @@ from runs.outdir import Progress
 from stream import Engine
 
 _OF_ONE_COMMAND = ("out_dir", "init_from", "overwrite", "dry_run", "eval_only")
+_FIXED_FOR_A_RUN = ("random_init", "freeze", "lora_rank", "lora_alpha", "lora_targets")
 _FOLLOW_THE_MACHINE = ("device", "dtype", "compile")
 
 
@@ -54,6 +55,19 @@ def record(s: Settings, given: dict[str, Any], train: loader.Split, val: loader.
     }
 
 
+def check_same_kind_of_run(s: Settings, folder: checkpoint.Folder, way_out: str) -> None:
+    """Settings that decide what the checkpoint holds cannot change in the middle of a run."""
+    recorded = (folder.state or {}).get("settings", {})
+    for name in _FIXED_FOR_A_RUN:
+        began_with = recorded.get(name, getattr(Settings, name))
+        if began_with != getattr(s, name):
+            raise Refusal(
+                f"{folder.name} is a run that began with {name}={began_with}, not {getattr(s, name)}; {way_out}"
+            )
+    if folder.adapter and folder.adapter.tuning.alpha != (folder.state or {}).get("adapter_alpha"):
+        raise Refusal(f"{folder.path / 'adapter_config.json'} is damaged: lora_alpha has changed since it was saved")
+
+
 def progress_of(folder: checkpoint.Folder) -> Progress:
     try:
         return Progress(**(folder.state or {})["progress"])
@@ -92,7 +106,7 @@ def restore(folder: checkpoint.Folder, engine: Engine) -> Progress:
         saved = folder.state or {}
         for name, state in engine.states.items():
             state.step = int(saved["steps"][name])
-        engine.shares = {name: float(saved["shares"][name]) for name in engine.states}
+        engine.shares = {name: float(saved["shares"][name]) for name in engine.shares}
     except (KeyError, TypeError, ValueError) as error:
         raise Refusal(f"{folder.name}/{checkpoint.STATE} is malformed: {error!r}") from None
     return progress_of(folder)

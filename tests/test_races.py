@@ -18,14 +18,17 @@ import stream
 from benchmarks.devices import Serial
 from device import Device, host_empty, wait
 from disk import Scratch
+from layers.tuning import Tuning
 from refusal import Refusal
 
+ADAPTED = replace(TINY, tuning=Tuning(frozenset({"model.layers.0.self_attn.q_proj.weight"}), rank=2, alpha=3))
 SETUPS = {
     "running, spilled, two ranks": dict(clip_mode="running", spill=3, ranks=TwoRanks, dtype=torch.bfloat16),
     "global, tied, dropout, kept": dict(clip_mode="global", keep=2, c=replace(TINY, tie_embeddings=True, dropout=0.1)),
     "running, tiled, on disk": dict(
         clip_mode="running", spill=1, keep=1, roomy=True, c=replace(TINY, tile=6, dropout=0.1), disk=True
     ),
+    "adapters, two ranks": dict(clip_mode="global", c=ADAPTED, spill=1, keep=1, ranks=TwoRanks),
 }
 ENGINE = ["engine.lanes", "engine.gradients", "engine.waiting", "stream"]  # each imports only those before it
 SOURCES = {name: (ROOT / f"{name.replace('.', '/')}.py").read_text() for name in ENGINE}

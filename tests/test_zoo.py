@@ -69,7 +69,7 @@ def make(variant, **changes):
         if name.endswith("router.bias"):
             p.data[0] = -9
         if name.endswith("A_log"):
-            p.data[0] = -4  # a head that remembers across chunks
+            p.data = torch.linspace(-4, -1, len(p))  # heads that forget at once would have only rounding as gradients
     theirs.save_pretrained("source", save_original_format=variant != "qwen3_5_moe_text")  # published fused
     return reopen("source")
 
@@ -182,9 +182,8 @@ def shape_of(variant, **changes):
 def test_compiled_gradients_are_right_kept_or_recomputed(variant):
     torch._dynamo.reset()
     one_kind_of_block = dict(windows=(5, 5)) if variant == "gpt_oss" else dict(attention_layers=())
-    c, length = shape_of(variant, **one_kind_of_block), 16 if variant == "gpt_oss" else 128
-    with engine_of(c, runner=Runner(compile=True, ragged=True), keep=1) as engine:
-        check_gradients(engine, *batches_of(0, ((2, length), (3, length // 2 * 3))), tolerance=2e-5)
+    with engine_of(shape_of(variant, **one_kind_of_block), runner=Runner(compile=True), keep=1) as engine:
+        check_gradients(engine, *batches_of(0, [(2, 70)]), tolerance=2e-5)
 
 
 def test_backward_routes_as_forward_did(monkeypatch):

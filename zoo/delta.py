@@ -31,17 +31,16 @@ def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -
     g, beta = (_chunks(t[..., None], G) for t in (g, beta))  # (G, R, N, L, 1)
 
     since_start = g.cumsum(-2)  # the log of the decay since the chunk began
-    at_end = since_start[..., -1:, :]
-    places = torch.arange(CHUNK, device=g.device)
-    # Masked before the exponential, which would overflow above the diagonal.
-    between = (since_start - since_start.mT).masked_fill(places[:, None] < places, -torch.inf).exp()
+    # The decay from one token to another. Above the diagonal the exponential would overflow, and on it two equal
+    # gradients would cancel but for their rounding.
+    between = (since_start - since_start.mT).tril(-1).exp().tril()
 
     # What each token writes is `values - reads @ S`, for the state S that its chunk begins with.
     solved = _Inverse.apply((beta * (k @ k.mT) * between).tril(-1))
     values = (solved * beta.mT).to(dtype) @ v
     reads = (solved * (beta * since_start.exp()).mT).to(dtype) @ k
-    keys = (k * (at_end - since_start).exp()).to(dtype)
-    states, written = _Scan.apply(values, reads, keys, at_end.exp(), T // CHUNK)
+    keys = (k * between[..., -1, :, None]).to(dtype)
+    states, written = _Scan.apply(values, reads, keys, since_start[..., -1:, :].exp(), T // CHUNK)
 
     y = (q * since_start.exp()).to(dtype) @ states + ((q @ k.mT) * between).to(dtype) @ written
     return y.permute(2, 3, 0, 1, 4).reshape(B, T, -1, y.size(-1))

@@ -105,14 +105,14 @@ def _fp8(name: str, weight: _Stored, scales: _Stored, tile: list[int] | None) ->
         raise Refusal(f"{name}_scale_inv is {scales.dtype} {scales.shape}, and its weight implies {(*stack, *tiles)}")
 
     def rows(matrix: int, first: int, end: int) -> np.ndarray:
-        factors = _values(scales.read(matrix * math.prod(tiles), math.prod(tiles)), scales.dtype).reshape(tiles)
+        factors = as_float32(scales.read(matrix * math.prod(tiles), math.prod(tiles)), scales.dtype).reshape(tiles)
         values = _FP8[weight.read((matrix * height + first) * width, (end - first) * width)].reshape(-1, width)
         return values * factors[np.arange(first, end) // tall].repeat(wide, axis=1)[:, :width]
 
     return Decoded(weight.path, weight.shape, rows)
 
 
-def _values(bits: np.ndarray, dtype: str) -> np.ndarray:
+def as_float32(bits: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "BF16":
         return (bits.astype(np.uint32) << 16).view(np.float32)
-    return _POWERS[bits] if bits.itemsize == 1 else bits.view(f"f{bits.itemsize}").astype(np.float32)
+    return _POWERS[bits] if bits.itemsize == 1 else bits.view(f"f{bits.itemsize}").astype(np.float32, copy=False)

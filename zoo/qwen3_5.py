@@ -224,7 +224,7 @@ def _delta_costs(c: Qwen35, load: Load) -> Costs:
     in_fp32 = 4 / load.itemsize
     inputs = load.size(convolved + values)
     saved = inputs + load.size(
-        (1 + 1.5 * in_fp32) * convolved + 4 * keys + 7 * values + (4 + 3 * in_fp32) * squares + states
+        (1 + 1.5 * in_fp32) * convolved + 4 * keys + 7 * values + (4 + 4.5 * in_fp32) * squares + states
     )
     saved_compiled = inputs + load.size(5 * keys + 3 * values + (3 + in_fp32) * squares + states)
     scratch = load.size((2 + 2 * in_fp32) * states + in_fp32 * squares)

@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from null_gpu import counter
 from torch._inductor import config
+from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
@@ -24,13 +25,15 @@ import replay
 import startup
 import state
 import train
-from benchmarks.memory import tensor_bytes
+from benchmarks.memory import tensor_bytes, tensors_in
 from device import Device
 from layers.costs import Load
+from zoo import delta
 
 MAP_NORESERVE = 0x4000
 SWITCHES = {"--count-bytes", "--dynamo-only"} & set(sys.argv)  # the second leaves Inductor out, to save time
 figures = {"steps": [], "kernels": [], "inlined_rotation": False}
+inside = {"forward": {}, "backward": {}}
 layer_syncs, graphs = Counter(), Counter()
 
 
@@ -67,12 +70,38 @@ def counting_graphs(compile):
 
 
 def note_kernels(nodes):
-    """The bytes that each of a graph's own kernels reads and writes. Matrix products and attention are not its own."""
+    """The bytes that each of a graph's own kernels reads and writes. Small batched products count as such."""
     own = [node for node in nodes if not node.is_extern()]
-    figures["kernels"].append([node.get_read_write_buffers_sizes() for node in own])
+    batched = [node for node in nodes if node.is_extern() and "bmm" in str(node.node.python_kernel_name)]
+    figures["kernels"].append([node.get_read_write_buffers_sizes() for node in own + batched])
     operations = {str(origin.target) for node in own for part in node.get_nodes() for origin in part.node.get_origins()}
     figures["inlined_rotation"] |= "aten.cos.default" in operations
     return nodes
+
+
+class Traffic(TorchDispatchMode):
+    """The bytes that eager operations read and write."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if not op.is_view and "empty" not in str(op):
+            read = args[1:] if op is torch.ops.aten.copy_.default else args
+            self.total += sum(t.nbytes for t in tensors_in([read, result]))
+        return result
+
+
+def count_inside(operator, function, direction):
+    """The compiler does not see into the delta net's loops. Each is counted once."""
+
+    def counted(*args):
+        with Traffic() as traffic:
+            result = function(*args)
+        inside[direction][function] = traffic.total
+        return result
+
+    operator.register_kernel("cuda", counted)
 
 
 def watched(train_step):
@@ -93,6 +122,7 @@ def noting_the_plan(open_engine):
         figures.update(planned=tensor_bytes(plan), budget=sum(plan.device.values()))
         block = model.units(origin.shape)[1].costs(Load(s.batch_size * s.block_size, s.block_size, compiled=True))
         figures["charged"] = [block.forward_traffic, block.backward_traffic]
+        figures["charged_launches"] = block.forward_launches + block.backward_launches
         return open_engine(s, origin, plan, device)
 
     return opened
@@ -112,8 +142,12 @@ def main(output, *words):
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         if "--count-bytes" in SWITCHES:  # a cached graph is never scheduled
             stack.enter_context(config.patch(_post_fusion_custom_pass=note_kernels, force_disable_caches=True))
+            count_inside(delta._inverse, delta._solve, "forward")
+            count_inside(delta._scan, delta._loop, "forward")
+            count_inside(delta._scan_back, delta._loop_back, "backward")
         train.main([word for word in words if word not in SWITCHES])
     figures["graphs"] = graphs
+    figures["in_operators"] = {direction: sum(counts.values()) for direction, counts in inside.items()}
     figures["peak"] = torch.cuda.max_memory_allocated()
     figures["reserved"] = torch.cuda.max_memory_reserved()
     figures["widest_batched_product"] = counter("widest_batched_product")

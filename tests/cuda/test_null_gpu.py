@@ -18,6 +18,7 @@ CARDS = {  # every config for a GPU, and the GB of the card that it names
     "qwen3_5_122b": 141,
     "qwen3_5_27b": 80,
     "gpt_oss_120b": 141,
+    "gpt_oss_120b_lora": 32,
     "qwen3_30b_a3b": 80,
     "gpt7b_512k": 96,
     "gpt120b": 141,
@@ -124,6 +125,26 @@ def test_at_long_context_attention_runs_forward_once_and_evaluation_fits():
         probe(*words, "--max_iters=1", gb=75)["steps"][0]["attention_calls"] == 2 * 4 * 4
     )  # directions, layers, key heads
     assert not faults(probe(*words, "--eval_only", "--eval_iters=2", gb=40), tight=True)
+
+
+def test_the_delta_net_is_charged_for_its_bytes_and_launches():
+    """A 27B block at 16k tokens."""
+    figures = probe("configure/qwen3_5_27b.py", *stand_in("qwen3_5_27b", num_hidden_layers=1, vocab_size=512),
+        "--gradient_accumulation_steps=1", "--recompute=all", "--count-bytes")  # fmt: skip
+    forward, _, backward = map(sum, figures["kernels"])
+    forward += figures["in_operators"]["forward"]
+    backward += figures["in_operators"]["forward"] + figures["in_operators"]["backward"]
+    print(f"{forward / 1e9:.1f} GB forward, {backward / 1e9:.1f} backward, {figures['steps'][1]['launches']} launches")
+    assert [forward, backward] == pytest.approx(figures["charged"], rel=0.1)
+    assert 0 < figures["steps"][1]["launches"] - figures["charged_launches"] < 400  # the large kernels, and the head
+
+
+def test_a_frozen_tensor_costs_no_product_and_backward_stops_at_the_lowest_that_trains():
+    frozen = "model.embed_tokens.*,model.layers.[02].*,model.layers.3.mlp.*,lm_head.*"
+    figures = probe(*SMALL, "--n_layer=4", "--compile=False", f"--freeze={frozen}")
+    attention, mlp, head = 2 * 256 * (256 + 128), 3 * 256 * 512, 512 * 256
+    products = (1 + 3 + 2) * (attention + mlp) + 3 * attention + 2 * mlp + 2 * head
+    assert figures["steps"][1]["matrix_flop"] == 2 * 1024 * products and not faults(figures)
 
 
 def test_no_config_is_left_out():

@@ -1,0 +1,104 @@
+"""Training less than all of a model: frozen tensors, and low-rank adapters (LoRA) beside frozen matrices.
+
+An adapter is two small trained tensors, A (rank, in) and B (out, rank). model.linear adds x·Aᵀ·Bᵀ where they exist.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from layers.costs import Costs, Load
+from layers.notes import Notes
+from layers.unit import Shapes, Unit, Weights, lowest_trained
+
+A, B = ".lora_A.weight", ".lora_B.weight"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    frozen: frozenset[str] = frozenset()  # tensors, by their full names; they get no adapter either
+    rank: int = 0  # with adapters, all else is frozen
+    alpha: float = 0.0
+    targets: tuple[str, ...] = ("*",)  # patterns for the ends of the adapted matrices' names
+
+    def applied_to(self, units: list[Unit]) -> list[Unit]:
+        if not self.frozen and not self.rank:
+            return units
+        units = [self._tuned(unit) for unit in units]
+        lowest = lowest_trained(units)
+        return [replace(unit, costs=partial(_costs, unit, i < lowest)) for i, unit in enumerate(units)]
+
+    def _tuned(self, unit: Unit) -> Unit:
+        frozen = frozenset(name for name in unit.shapes if unit.prefix + name in self.frozen)
+        if not self.rank:
+            return replace(unit, frozen=frozen)
+        adapters: Shapes = {}
+        for matrix in adaptable(unit):
+            if f"{matrix}.weight" not in frozen and any(matches(unit.prefix + matrix, t) for t in self.targets):
+                n_out, n_in = unit.shapes[f"{matrix}.weight"]
+                adapters |= {matrix + A: (self.rank, n_in), matrix + B: (n_out, self.rank)}
+        template = _adapted(unit.template, self.alpha / self.rank) if adapters else unit.template
+        init = partial(_init, unit.init, adapters)
+        return replace(unit, shapes=unit.shapes | adapters, template=template, init=init, frozen=frozenset(unit.shapes))
+
+
+def adaptable(unit: Unit) -> list[str]:
+    """A block's projections. Routers are none, and nor are stacks of experts."""
+    matrices = [name.removesuffix(".weight") for name, shape in unit.shapes.items() if len(shape) == 2]
+    return [name for name in matrices if f"{name}.weight" in unit.shapes and "proj" in name.rpartition(".")[2]]
+
+
+def matches(name: str, target: str) -> bool:
+    return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
+
+
+@lru_cache(256)
+def _adapted(template: Callable[..., Tensor], scale: float) -> Callable[..., Tensor]:
+    """One function for all the layers that share a template, so that it is compiled once."""
+    return partial(_with_scaled_adapters, template, scale, "notes" in inspect.signature(template).parameters)
+
+
+def _with_scaled_adapters(
+    template: Callable[..., Tensor], scale: float, takes_notes: bool, w: Weights, x: Tensor, notes: Notes | None = None
+) -> Tensor:
+    w = {name: scale * t if name.endswith(B) else t for name, t in w.items()}
+    return template(w, x, notes=notes) if takes_notes else template(w, x)
+
+
+def _init(others: Callable[..., Tensor], adapters: Shapes, name: str, n: int, generator: torch.Generator) -> Tensor:
+    """As in peft. B is zero, so training starts from the base model."""
+    if name not in adapters:
+        return others(name, n, generator)
+    bound = adapters[name][1] ** -0.5
+    return torch.zeros(n) if name.endswith(B) else torch.empty(n).uniform_(-bound, bound, generator=generator)
+
+
+def _costs(unit: Unit, forward_only: bool, load: Load) -> Costs:
+    """The unit's own costs, with its adapters, and without the gradients of what is frozen."""
+    own = unit.costs(load)
+    if forward_only:
+        forward = ("products", "experts", "attention", "forward_scratch", "forward_traffic", "forward_launches")
+        without_backward = 2 * (own.products + own.experts + own.attention)
+        return Costs(**{name: getattr(own, name) for name in forward}, spared=without_backward)
+    adapters = {name: shape for name, shape in unit.shapes.items() if name.endswith((A, B))}
+    sizes = {name: math.prod(shape) for name, shape in unit.shapes.items() if name not in adapters}
+
+    def frozen_share(dimensions: int) -> float:
+        names = [name for name in sizes if len(unit.shapes[name]) == dimensions]
+        return sum(sizes[name] for name in names if name in unit.frozen) / max(1, sum(map(sizes.__getitem__, names)))
+
+    adapted_outputs = sum(shape[0] for name, shape in adapters.items() if name.endswith(B))
+    adapted_inputs = sum(shape[1] for name, shape in adapters.items() if name.endswith(A))
+    trained_share = min(1, sum(map(math.prod, unit.trained.values())) / max(sizes.values()))
+    return replace(own, weight_gradients=int(own.weight_gradients * trained_share)) + Costs(
+        products=2 * load.tokens * sum(map(math.prod, adapters.values())),
+        spared=own.products * frozen_share(2) + own.experts * frozen_share(3),
+        forward_traffic=load.traffic(adapted_inputs + 2 * adapted_outputs),
+        backward_traffic=load.traffic(4 * adapted_inputs + 4 * adapted_outputs),
+    )

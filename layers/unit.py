@@ -1,0 +1,52 @@
+"""What the engine streams: a table of named shapes, and a template that computes with tensors of those shapes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from layers.costs import Costs, Load
+from layers.notes import Penalty
+
+Weights = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str  # units with one name share their weights
+    shapes: Shapes
+    template: Callable[..., Tensor]
+    init: Callable[[str, int, torch.Generator], Tensor]  # n initial values for the named tensor
+    prefix: str = ""  # what a checkpoint puts before the names in `shapes`
+    compilable: bool = True
+    costs: Callable[[Load], Costs] = lambda load: Costs()
+    statistics: Shapes = field(default_factory=dict)  # what the template puts in its notes,
+    penalty: Penalty | None = None  # and the loss that comes of their totals
+    pieces: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for a stack that files may hold in slices
+    frozen: frozenset[str] = frozenset()  # the tensors that never change
+
+    @property
+    def named(self) -> Shapes:
+        """By the tensors' full names."""
+        return {self.prefix + name: shape for name, shape in self.shapes.items()}
+
+    @property
+    def trained(self) -> Shapes:
+        return {name: shape for name, shape in self.shapes.items() if name not in self.frozen}
+
+    def parts(self) -> list["Unit"]:
+        """Its trained and its frozen tensors, which are stored apart. A unit that has only one kind is one part."""
+        if not self.frozen or not self.trained:
+            return [self]
+        frozen = {name: shape for name, shape in self.shapes.items() if name in self.frozen}
+        return [
+            replace(self, shapes=self.trained, frozen=frozenset()),
+            replace(self, name=f"{self.name}-frozen", shapes=frozen),
+        ]
+
+
+def lowest_trained(units: list[Unit]) -> int:
+    """Where backward stops."""
+    return next((i for i, unit in enumerate(units) if unit.trained), len(units))

@@ -1,0 +1,67 @@
+"""Which tensors a run trains: from the settings `freeze` and `lora_*`, and from an adapter that it starts with."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import model
+from checkpoint import Folder
+from configure.settings import Settings, adapters_of, listed
+from formats.arrangement import PLAIN, Arrangement
+from layers.tuning import Tuning, adaptable, matches
+from refusal import Refusal, nearest
+
+
+def tuned(s: Settings, shape: model.GPT, folder: Folder | None) -> model.GPT:
+    units = model.units(shape)
+    tuning = adapters_of(s)
+    if folder and folder.adapter and (s.lora_rank or s.eval_only):
+        tuning = _own_adapters(s, folder.adapter.tuning, folder.adapter.dropout, folder.name)
+    elif s.lora_rank:
+        _check_targets(tuning, units)
+    frozen = _frozen(listed(s.freeze), units, folder.arrangement if folder else PLAIN)
+    shape = replace(shape, tuning=replace(tuning, frozen=frozen))
+    if not s.eval_only and not any(unit.trained for unit in model.units(shape)):
+        raise Refusal(f"freeze={s.freeze} leaves nothing to train")
+    return shape
+
+
+def _own_adapters(s: Settings, theirs: Tuning, dropout: float, name: str) -> Tuning:
+    """An adapter goes on training as what it is."""
+    way_out = "leave that setting out, or merge the adapter first (--max_iters=0 with no lora_rank)"
+    for setting, wanted, has in (("lora_rank", s.lora_rank, theirs.rank), ("lora_alpha", s.lora_alpha, theirs.alpha)):
+        if wanted and wanted != has:
+            raise Refusal(f"the adapter {name} has {setting}={has:g}, not {wanted:g}; give the same, or merge it first")
+    for target in listed(s.lora_targets):
+        if not any(matches(matrix, target) for matrix in theirs.targets):
+            raise Refusal(f"the adapter {name} has nothing on {target} (lora_targets); {way_out}")
+    if dropout and not s.eval_only:
+        raise Refusal(f"the adapter {name} has lora_dropout={dropout}, which is not implemented; set it to 0 there")
+    return theirs
+
+
+def _check_targets(tuning: Tuning, units: list[model.Unit]) -> None:
+    matrices = [unit.prefix + name for unit in units for name in adaptable(unit)]
+    endings = sorted({name.rpartition(".")[2] for name in matrices})
+    for target in tuning.targets:
+        if not any(matches(name, target) for name in matrices):
+            hint = nearest(target, matrices if "." in target else endings)
+            raise Refusal(f"lora_targets: {target} matches none of the blocks' matrices ({', '.join(endings)}){hint}")
+
+
+def _frozen(patterns: list[str], units: list[model.Unit], arrangement: Arrangement) -> frozenset[str]:
+    """Patterns are over the names in the files, where a stack of experts may lie in pieces."""
+    if not patterns:
+        return frozenset()
+    in_files = {unit.prefix + name: list(arrangement.names(unit, name)) for unit in units for name in unit.shapes}
+    known = [piece for pieces in in_files.values() for piece in pieces]
+    matched: set[str] = set()
+    for pattern in patterns:
+        found = {name for name in known if fnmatchcase(name, pattern)}
+        if not found:
+            raise Refusal(f"freeze: {pattern} matches no tensor{nearest(pattern, known) or f', such as {known[0]}'}")
+        matched |= found
+    for pieces in in_files.values():
+        left_out = [piece for piece in pieces if piece not in matched]
+        if 0 < len(left_out) < len(pieces):
+            raise Refusal(f"freeze takes a layer's experts all together, and matches some but not {left_out[0]}")
+    return frozenset(name for name, pieces in in_files.items() if pieces[0] in matched)
