@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint wheel-check cuda-check gpu-check
+.PHONY: train test slow-test lint wheel-check cuda-check gpu-check
 
 train: .venv/requirements.txt
 	$(BIN)/python train.py
 	$(BIN)/python sample.py --start="def "
 
 test: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 -m "not slow"
+
+# The tests that compile, or train a published model.
+slow-test: .venv/requirements-dev.txt
+	$(BIN)/python -m pytest -n 2 --maxschedchunk=1 -m slow
 
 lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .

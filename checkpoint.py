@@ -15,6 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 import families
 import hub
 import model
@@ -60,6 +62,7 @@ class Folder:
         self.adapter: adapter.Adapter | None = None
         self.base: Folder = self  # which holds the full weights
         self.base_checksum = ""  # of those, once they are loaded
+        self._loaded: dict[str, Stored] = {}
         if (self.path / adapter.CONFIG).exists() and self._tensor_names() is None:
             self._open_adapter()
         else:
@@ -118,6 +121,11 @@ class Folder:
         if all((self.path / file).exists() for file in files):
             return self.path
         return hub.fetch(self.name, files, commit=self.path.name)
+
+    def row(self, name: str, i: int) -> np.ndarray:
+        """Of a matrix as it was loaded, in fp32."""
+        matrix = self._loaded[name]
+        return quantised.as_float32(matrix.read(i * matrix.shape[1], matrix.shape[1]), matrix.dtype)
 
     def leave_out_all_but_text(self) -> None:
         """For a run that reads no weights, and so has no vision tower to carry."""
@@ -178,6 +186,7 @@ class Folder:
             tallies.append(reading.fill(present, stored, optimizer, trusted=expected if optimizer else ()))
 
         ranks.together(fill)
+        self._loaded = stored
         if any(state.layout.share * ranks.size < state.layout.size for state in states.values()):
             return []  # one rank's share has no checksum of its own
         found = tallies[0].totals(ranks)

@@ -71,21 +71,20 @@ class Scratch:
 
     def __init__(self, folder: Path, nbytes: int) -> None:
         self._path, self._end = folder / f"nanomega-{secrets.token_hex(8)}.scratch", 0
+        self._lock = contextlib.ExitStack()
         if (kind := machine.file_system(folder)) in machine.RAM_BACKED:
             raise Refusal(f"state_dir {folder} is RAM-backed ({kind}), so it would save no memory; name a disk")
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            for old in folder.glob("nanomega-*.scratch"):  # one that is locked, or still empty, has a live owner
-                with contextlib.suppress(OSError), open(old, "r+b") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    if old.stat().st_size:
-                        old.unlink()
+            for old in folder.glob("nanomega-*.scratch"):
+                with contextlib.suppress(Refusal, OSError), machine.locked(old.with_suffix(".lock"), "it has an owner"):
+                    _remove(old)
             if (free := shutil.disk_usage(folder).free) < nbytes:
                 raise Refusal(f"state_dir {folder} is too full: {nbytes / 1e9:,.1f} GB needed, {free / 1e9:,.1f} free")
+            self._lock.enter_context(machine.locked(self._path.with_suffix(".lock"), "the name is taken"))
             self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError as error:
             raise Refusal(f"state_dir {folder} cannot be written to: {error.strerror}") from None
-        fcntl.flock(self._fd, fcntl.LOCK_EX)
         bypass_cache(self._fd)
         self._buffers = host_empty(BUFFER_BYTES, torch.uint8).chunk(2)
         self._disk = ThreadPoolExecutor(1, "disk")  # one queue: a buffer is written out before it is refilled
@@ -120,5 +119,11 @@ class Scratch:
 
     def close(self) -> None:
         self._disk.shutdown(cancel_futures=True)
-        self._path.unlink(missing_ok=True)
+        _remove(self._path)
         os.close(self._fd)
+        self._lock.close()
+
+
+def _remove(scratch: Path) -> None:
+    for path in (scratch, scratch.with_suffix(".lock")):
+        path.unlink(missing_ok=True)

@@ -38,7 +38,7 @@ def streamed_gradients(engine: Engine, batches: list[Batch], n_targets: int) -> 
 def main(argv: list[str]) -> None:
     s, given = settings.read(["--batch_size=2", "--gradient_accumulation_steps=2", "--block_size=32", *argv])
     origin, device = find_origin(s, given), Device(str(s.device), s.torch_dtype)
-    shape = (s.gradient_accumulation_steps, s.batch_size, s.block_size + 1)
+    shape = (s.micro_batches, s.batch_size, s.block_size + 1)
     tokens = torch.randint(origin.shape.vocab_size, shape, generator=torch.Generator().manual_seed(s.seed))
     batches = [Batch(t[:, :-1], t[:, 1:], i) for i, t in enumerate(tokens)]
     with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:

@@ -43,6 +43,9 @@ def takes_notes(template: _Template) -> bool:
 def _apply(template: _Template, w: Weights, given: _Given, *inputs: Tensor) -> tuple[Tensor, Statistics, Remembered]:
     if given is None:
         return template(w, *inputs), {}, {}
+    given = dict(given)
+    if "chunks" in given:  # T as a product compiles far faster than T that is merely divisible
+        torch._check(inputs[0].size(1) == given.pop("chunks").numel())
     notes = Notes(**given)
     return template(w, *inputs, notes=notes), notes.statistics, notes.remembered
 
@@ -94,10 +97,13 @@ class Tape:
 
 
 class Runner:
-    """`ragged` says that the micro-batches differ in shape, so that one compiled graph must serve them all."""
+    """`ragged` says that the micro-batches differ in shape, so that one compiled graph must serve them all.
 
-    def __init__(self, compile: bool = False, ragged: bool = False) -> None:
-        self._compile, self._ragged = compile, ragged
+    Their lengths are then best a `multiple` of what the model works in.
+    """
+
+    def __init__(self, compile: bool = False, ragged: bool = False, multiple: int = 8) -> None:
+        self._compile, self._ragged, self._multiple = compile, ragged, multiple
         if compile:
             from engine import compiler  # Inductor takes seconds to import
 
@@ -107,14 +113,14 @@ class Runner:
     @torch.no_grad()
     def forward(self, unit: Unit, w: Weights, *inputs: Tensor) -> Tensor:
         """For a forward that no backward follows."""
-        given: _Given = {} if takes_notes(unit.template) else None
+        given = self._given(unit, inputs[0])
         if self._compiles(unit):
             return self._apply(unit.template, w, given, *self._loosen(*inputs))[0]
         return _apply(unit.template, w, given, *inputs)[0]
 
     def backward(self, unit: Unit, w: Weights, sums: Weights, dy: Tensor, key: tuple, x: Tensor, *rest: Tensor) -> Any:
         """Forward and backward at once. Adds to `sums`, and returns x's gradient and the output if that is a loss."""
-        return self._replay(unit, w, {} if takes_notes(unit.template) else None, key, (x, *rest), sums, dy, {})
+        return self._replay(unit, w, self._given(unit, x), key, (x, *rest), sums, dy, {})
 
     def record(
         self, unit: Unit, w: Weights, x: Tensor, key: tuple, keep: bool, real: Tensor | None = None, roomy: bool = False
@@ -122,13 +128,10 @@ class Runner:
         """The output, and the way back, for which `w` must hold the same values again. Notes has the last two."""
         compiled = self._compiles(unit)
         (x,) = self._loosen(x)
-        given: _Given = None
-        if takes_notes(unit.template):
-            given = {
-                "real": real if real is None else self._loosen(real)[0],
-                "remembered": {},
-                "roomy": roomy and not keep,
-            }
+        given = self._given(unit, x)
+        if given is not None:
+            given |= {"remembered": {}, "roomy": roomy and not keep}
+            given["real"] = None if real is None else self._loosen(real)[0]
         tape = Tape(x, given)
 
         def run(apply: Callable[..., Any], w: Weights) -> tuple[Tensor, Statistics, Remembered]:
@@ -142,7 +145,7 @@ class Runner:
         else:
             leaves = _leaves(w, unit.trained)
             x.requires_grad_()
-            with torch.enable_grad():
+            with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 if keep:
                     counting = _Counting(already_held=[x, *w.values()])
                     with counting:
@@ -157,6 +160,14 @@ class Runner:
             given["remembered"] = {name: tuple(self._loosen(*tensors)) for name, tensors in remembered.items()}
         tape.statistics = {name: value.detach() for name, value in statistics.items()}
         return y.detach(), tape
+
+    def _given(self, unit: Unit, x: Tensor) -> _Given:
+        if not takes_notes(unit.template):
+            return None
+        chunks, rest = divmod(x.size(1), self._multiple)
+        if self._compiles(unit) and self._ragged and self._multiple > 8 and not rest:
+            return {"chunks": self._loosen(torch.empty(chunks, self._multiple, device=x.device))[0]}
+        return {}
 
     def _compiles(self, unit: Unit) -> bool:
         return self._compile and unit.compilable
@@ -175,7 +186,8 @@ class Runner:
         reseed(inputs[0].device, *key)
         dy, x, *rest = self._loosen(dy, *inputs)
         if self._compiles(unit):
-            with torch.no_grad():
+            # Tracing backward on autograd's own thread would crash Dynamo, which finds no Python frame there.
+            with torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
                 return self._pull_back(unit.template, w, given, sums, dy, seeds, x, *rest)
         leaves = _leaves(w, sums)
         with torch.enable_grad():

@@ -20,7 +20,7 @@ import model
 from checkpoint import Folder
 from configure.options import option, values
 from configure.settings import Settings, follow_device, for_run
-from data import tokenizer
+from data import records, tokenizer
 from data.chat import Chat
 from device import Device
 from ranks import Ranks
@@ -47,6 +47,10 @@ class Options:
     tokenizer: str | None = option(None, "bytes, gpt2, a name or a folder, for a model that has no tokenizer")
     device: str | None = option(None, "cpu, cuda or cuda:N (default: cuda where there is one)")
     dtype: Literal["bfloat16", "float32"] | None = option(None, "of compute (default: bfloat16 on a GPU that has it)")
+    thinking: bool | None = option(
+        None, "with chat: turn the model's reasoning on or off (default: as its template has it)"
+    )
+    tools: str | None = option(None, "with chat: a JSON file of the tools that the model is offered")
 
 
 def _generate(
@@ -72,7 +76,8 @@ def _prompt(o: Options, codec: Any) -> list[int]:
     text = os.fsencode(text).decode(errors="replace") if any("\udc80" <= c <= "\udcff" for c in text) else text
     if o.chat:
         system = [{"role": "system", "content": o.system}] if o.system else []
-        return Chat(codec).prompt([*system, {"role": "user", "content": text}])
+        tools = records.tools_of(Path(o.tools).read_text("utf-8-sig")) if o.tools else None
+        return Chat(codec).prompt([*system, {"role": "user", "content": text}], tools, o.thinking)
     if unknown := [c for c in dict.fromkeys(text) if c.strip() and not codec.encode(c, add_special_tokens=False)]:
         raise Refusal(f"the model's tokenizer has no token for {unknown[0]!r}")
     return codec.encode(text) or [codec.eos_token_id or 0]
@@ -80,8 +85,9 @@ def _prompt(o: Options, codec: Any) -> list[int]:
 
 def main(argv: list[str]) -> None:
     o = Options(**values(Options, argv))
-    if o.system and not o.chat:
-        raise Refusal("--system needs --chat=True")
+    for name in ("system", "thinking", "tools"):
+        if getattr(o, name) is not None and not o.chat:
+            raise Refusal(f"--{name} needs --chat=True")
     out = OutDir(str(Path(o.out_dir).expanduser().absolute()), Ranks())
     folder = Folder(str(out.newest() or out.latest) if o.init_from == "resume" else o.init_from)
     if not o.tokenizer and not tokenizer.present(folder.files):

@@ -68,9 +68,9 @@ class Saver:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def stepped(self, row: dict) -> None:
+    def stepped(self, row: dict, first_row: int) -> None:
         progress = self._run.progress
-        self._health.stepped(row, first_row=progress.rows - self._run.s.rows)
+        self._health.stepped(row, first_row)
         progress.bad_steps = 0 if math.isfinite(row["grad_norm"]) else progress.bad_steps + 1
         if progress.bad_steps >= _PATIENCE:
             raise Refusal(f"the loss or gradient was non-finite {_PATIENCE} steps in a row. {self._way_back()}")

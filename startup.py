@@ -1,8 +1,8 @@
 """From settings to a running engine, in the order that refuses soonest: model, memory, disk, data, weights."""
 
 import contextlib
-import dataclasses
 import secrets
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from formats.arrangement import PLAIN, Arrangement
 from ranks import Ranks
 from refusal import Refusal
 from replay import Runner
-from runs import choice, resuming
+from runs import choice, resuming, stopping
 from runs.outdir import OutDir, Progress, manifest_of
 from runs.run import Run
 from stream import Engine
@@ -99,7 +99,7 @@ def _check_continues(s: Settings, given: dict[str, Any], folder: checkpoint.Fold
         resuming.check_same_kind_of_run(s, folder, way_out)
     wanted = {name: given[name] for name in SHAPE if given.get(name) is not None and s.init_from == "resume"}
     if s.init_from == "scratch":
-        wanted = dataclasses.asdict(new_model(s, vocabulary))
+        wanted = vars(new_model(s, vocabulary))
     for name, value in wanted.items():
         if (has := getattr(folder.shape, name)) != value:
             raise Refusal(f"the checkpoint {folder.name} has {name}={has}, but the settings say {value}; {way_out}")
@@ -133,7 +133,7 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
             units,
             states,
             device,
-            Runner(bool(s.compile), origin.ragged),
+            Runner(bool(s.compile), origin.ragged, origin.shape.length_multiple),
             grad_clip=s.grad_clip,
             clip_mode=s.clip_mode,
             **plan.for_engine(),
@@ -144,7 +144,7 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
 
 
 def plan_run(s: Settings, origin: Origin, ranks: Ranks, show: bool = True) -> Plan:
-    planner = Planner(s, ranks, origin.ragged)
+    planner = Planner(s, ranks, origin.ragged, loader.row_lengths(s.dataset, s.block_size))
     if show and ranks.rank == 0:
         print(planner.describe(s, origin.shape))
     return planner.check(s, origin.shape)
@@ -179,11 +179,14 @@ def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
         record = resuming.record(s, chosen, train, val)
         progress = _progress(s, origin, record, ranks)
         if s.epochs is not None:
-            s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, len(train), progress))
+            s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, train, progress))
 
         engine = stack.enter_context(open_engine(s, origin, plan, device))
         if origin.folder and origin.resumed and s.trains:
             resuming.restore(origin.folder, engine)
+        elif origin.folder and data.meta.conversations and s.trains and s.max_iters and not s.random_init:
+            for note in stopping.revive_stop_tokens(origin.folder, engine.states, data.meta.stop_ids, data.tokenizer):
+                _say(note, ranks)
         if saving:  # only now: a run that is refused has changed nothing
             ranks.together(out.tidy, everyone=False)
         files = _side_files(s, origin, data)
@@ -215,6 +218,11 @@ def _for_adapters(source: checkpoint.Folder, shape: model.GPT, files: hub.Files)
     return {name: data for name, data in files.items() if name != "config.json"} | theirs, Arrangement.for_adapter(body)
 
 
+def _say(text: str, ranks: Ranks) -> None:
+    if ranks.rank == 0:
+        print(text, file=sys.stderr if text.startswith("warning") else sys.stdout)
+
+
 def _open_data(s: Settings, origin: Origin, ranks: Ranks) -> tuple[loader.Dataset, loader.Split, loader.Split | None]:
     data = loader.Dataset(s.dataset, origin.folder)
     if origin.folder:
@@ -222,8 +230,15 @@ def _open_data(s: Settings, origin: Origin, ranks: Ranks) -> tuple[loader.Datase
     train = data.split("train", s.block_size, origin.shape.vocab_size)
     val = data.split("val", s.block_size, origin.shape.vocab_size) if s.eval_iters else None
     for split in (train, val):
-        if split and split.note and ranks.rank == 0:
-            print(split.note)
+        if split and split.note:
+            _say(split.note, ranks)
+    full = train.lengths.mean() / s.block_size if train.lengths is not None else 1
+    if full < 0.5 and s.trains and not s.step_tokens:
+        planned = s.rows * s.block_size
+        _say(
+            f"steps are mostly empty: {full * planned:,.0f} tokens of {planned:,}; --step_tokens={planned} fills them",
+            ranks,
+        )
     return data, train, val
 
 
@@ -248,4 +263,6 @@ def _side_files(s: Settings, origin: Origin, data: loader.Dataset) -> hub.Files:
         generation["eos_token_id"] = stops
     files = data.tokenizer if data.meta.conversations or not tokenizer.present(theirs) else theirs
     files = files | {name: theirs[name] for name in checkpoint.PROCESSOR_FILES if name in theirs}
+    if "chat_template.json" in files and "chat_template.jinja" in files:  # a processor would prefer the first
+        files["chat_template.json"] = hub.to_json({"chat_template": files["chat_template.jinja"].decode()})
     return files | {"config.json": hub.to_json(config), "generation_config.json": hub.to_json(generation)}

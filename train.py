@@ -20,7 +20,7 @@ from configure.settings import Settings
 from cpu_adam import AdamW
 from data.loader import Split
 from report import Report
-from runs.run import Run, micro_batches, row_flop
+from runs.run import Run, micro_batches, row_flop, rows_in_step
 from runs.terminal import forgiving_output
 from saves import Saver
 from startup import open_run
@@ -42,7 +42,7 @@ def learning_rate(s: Settings, done: int) -> float:
 def train_step(s: Settings, shape: model.GPT, engine: Engine, data: Split, done: int, first_row: int) -> dict:
     """One optimizer step, after `done` others. Returns its line of the log."""
     lr = learning_rate(s, done)
-    rows = data.take(first_row, s.rows, s.seed)
+    rows = data.take(first_row, rows_in_step(s, data, first_row), s.seed)
     adamw = AdamW(lr, s.beta1, s.beta2, weight_decay=s.weight_decay)
     step = engine.step(micro_batches(s, shape, engine, data, rows), rows.targets, adamw, key=(s.seed, done))
     flops = sum(row_flop(shape, len(x)) for x, _ in rows.rows)
@@ -70,13 +70,14 @@ def _loop(run: Run, report: Report, saver: Saver) -> None:
                 return
 
         # step
-        row = train_step(s, run.shape, run.engine, run.train, progress.iter, progress.rows)
+        first_row = progress.rows
+        row = train_step(s, run.shape, run.engine, run.train, progress.iter, first_row)
         progress.iter += 1
-        progress.rows += s.rows
+        progress.rows += rows_in_step(s, run.train, first_row)
 
         # log
         report.step(**row)
-        saver.stepped(row)
+        saver.stepped(row, first_row)
 
 
 def main(argv: list[str]) -> None:

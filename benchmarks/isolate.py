@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from configure import machine
 from refusal import Refusal
 
 
@@ -17,8 +18,7 @@ class Failed(Refusal):
 
 
 def _serve(pipe: Connection, job: Callable[..., Any], args: tuple) -> None:
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")  # if memory runs out, the system should end this process and no other
+    machine.volunteer_for_the_oom_killer()
     try:
         result = job(*args)
         for value in result if isinstance(result, Iterator) else [result]:

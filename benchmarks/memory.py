@@ -79,7 +79,7 @@ def trace_step(s: Settings, c: model.GPT, plan: Plan, where: str = "meta") -> _P
         states = state.allocate(units, device)
         stack.enter_context(peak)
         engine = Engine(units, states, device, grad_clip=s.grad_clip, clip_mode=s.clip_mode, **plan.for_engine())
-        engine.step([Batch(rows, rows)] * s.gradient_accumulation_steps, 1, cpu_adam.AdamW(0.0), update=lambda *_: None)
+        engine.step([Batch(rows, rows)] * s.micro_batches, 1, cpu_adam.AdamW(0.0), update=lambda *_: None)
     return peak
 
 
@@ -107,9 +107,7 @@ def measure(s: Settings, steps: int = 2) -> dict[str, Any]:
     rows = torch.randint(origin.shape.vocab_size, (s.batch_size, s.block_size))
     with open_engine(s, origin, plan, device) as engine:
         for _ in range(steps):
-            engine.step(
-                [Batch(rows, rows)] * s.gradient_accumulation_steps, s.rows * s.block_size, cpu_adam.AdamW(1e-5)
-            )
+            engine.step([Batch(rows, rows)] * s.micro_batches, s.rows * s.block_size, cpu_adam.AdamW(1e-5))
         engine.drain()
     figures = {"host": machine.peak_memory() - before, "host_planned": sum(plan.host.values())}
     if s.on_gpu:

@@ -193,10 +193,11 @@ def sweep(o: Options) -> dict[str, Any]:
         }
         return replace(o, **heads)
 
-    accumulation = o.gradient_accumulation_steps
+    accumulation = o.micro_batches
     axes = {
         "tokens a step": {
-            n * o.rows * o.block_size: replace(o, gradient_accumulation_steps=n * accumulation) for n in (1, 2, 4, 8)
+            n * o.rows * o.block_size: replace(o, gradient_accumulation_steps=n * accumulation, step_tokens=None)
+            for n in (1, 2, 4, 8)
         },
         "depth": {n * o.n_layer: replace(o, n_layer=n * o.n_layer) for n in (1, 3, 10)},
         "width": {n * o.n_embd: wider(n) for n in (1, 2, 3)},

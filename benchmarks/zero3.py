@@ -72,7 +72,7 @@ class Zero3:
             zero |= {f"stage3_{key}": n for key in ("param_persistence_threshold", "max_live_parameters")}
         config = {
             "train_micro_batch_size_per_gpu": s.batch_size,
-            "gradient_accumulation_steps": s.gradient_accumulation_steps,
+            "gradient_accumulation_steps": s.micro_batches,
             "gradient_clipping": s.grad_clip,
             "optimizer": {"type": "AdamW", "params": {"lr": s.learning_rate, "weight_decay": s.weight_decay}},
             "bf16": {"enabled": s.dtype == "bfloat16"},

@@ -1,6 +1,6 @@
 """A short fine-tune of a small published model, which a laptop can run. Point init_from and dataset at your own.
 
-host    134.5M x 16 B = 2.2 GB in float32. On a GPU, raise the tokens a step to 32k or more: see docs/performance.md.
+host    134.5M x 16 B = 2.2 GB in float32. On a GPU, add --step_tokens=32768 --block_size=4096.
 """
 
 out_dir, init_from = "out-finetune", "HuggingFaceTB/SmolLM2-135M"

@@ -7,7 +7,7 @@ step    A token uses only 5.1B parameters, while the link and Adam move all of t
 """
 
 out_dir, init_from, dataset = "out-gpt-oss-120b", "openai/gpt-oss-120b", "fineweb-edu"
-gradient_accumulation_steps, batch_size, block_size = 10, 8, 4096  # 327,680 tokens a step, 32,768 at a time
+step_tokens, batch_size, block_size = 327_680, 8, 4096  # 32,768 tokens at a time
 clip_mode = "running"
 learning_rate, warmup_iters, max_iters, weight_decay = 1e-5, 20, 1000, 0.0
 eval_interval, log_interval, save_minutes = 100, 1, 240  # a save takes 12 minutes at 2 GB/s

@@ -7,6 +7,6 @@ step    The weights go up twice in a step, 467 GB in all, so more tokens a step 
 
 out_dir, init_from, dataset = "out-gpt-oss-120b-lora", "openai/gpt-oss-120b", "fineweb-edu"
 lora_rank, lora_alpha = 16, 32
-gradient_accumulation_steps, batch_size, block_size = 2, 4, 4096  # 32,768 tokens a step
+step_tokens, batch_size, block_size = 32_768, 4, 4096
 learning_rate, warmup_iters, max_iters, weight_decay = 2e-4, 20, 1000, 0.0
 eval_interval, log_interval = 100, 1

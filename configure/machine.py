@@ -1,6 +1,7 @@
 """What this machine has to offer: cores, memory and disks, within the limits of its control groups."""
 
 import atexit
+import contextlib
 import functools
 import math
 import os
@@ -11,6 +12,10 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
+
+from refusal import Refusal
 
 RAM_BACKED = ("tmpfs", "ramfs", "devtmpfs")  # file systems
 _ROOT = Path("/")
@@ -101,3 +106,23 @@ def cache_dir() -> Path:
         folder = Path(tempfile.mkdtemp(prefix="nanomega-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def volunteer_for_the_oom_killer() -> None:
+    """If memory runs out, the system should end this process and no other."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+@contextlib.contextmanager
+def locked(path: Path, refusal: str, wait: bool = False) -> Iterator[None]:
+    """Keeps other processes out. The system drops the lock of one that dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(path, timeout=-1 if wait else 0))
+        except filelock.Timeout:
+            raise Refusal(refusal) from None
+        except NotImplementedError:  # a file system without locks
+            path.touch()
+        yield

@@ -3,10 +3,12 @@
 import math
 from collections import Counter
 
+import numpy as np
+
 import model
 from configure.settings import Settings
 from disk import BUFFER_BYTES
-from engine.records import RING, padded_length
+from engine.records import LEAST_REAL, RING, padded_length
 from layers.costs import Load
 from layers.unit import lowest_trained
 from ranks import Ranks
@@ -20,10 +22,21 @@ def head_chunk(s: Settings, c: model.GPT) -> int:
     return min(s.tile_size // 4, (2**31 - 1) // c.vocab_size)
 
 
+def _most_in_a_step(s: Settings, longest: int, multiple: int, lengths: np.ndarray | None) -> int:
+    """Tokens in a step of conversations, padding included. `lengths` are the data's, where those are known."""
+    if not s.step_tokens:
+        return s.rows * longest
+    typical = s.block_size if lengths is None else int(lengths.mean())
+    rounding = padded_length(typical + multiple // 2, multiple) / typical
+    return int(s.step_tokens * rounding / LEAST_REAL)
+
+
 class Needs:
     """On the device they are one rank's, and on the host those of all the ranks there."""
 
-    def __init__(self, s: Settings, c: model.GPT, ranks: Ranks, ragged: bool) -> None:
+    def __init__(
+        self, s: Settings, c: model.GPT, ranks: Ranks, ragged: bool, lengths: np.ndarray | None = None
+    ) -> None:
         self.s, self._ranks = s, ranks
         self._units = model.units(c)
         sizes = {part.name: Layout(part.shapes, ranks.size).size for unit in self._units for part in unit.parts()}
@@ -35,15 +48,17 @@ class Needs:
         self.optimizer = self._trained_parameters * cold_bytes(s.torch_dtype)
 
         multiple = c.length_multiple if ragged and s.compile else 1
-        length = padded_length(s.block_size, multiple)
-        self._load = Load(s.batch_size * length, length, s.torch_dtype.itemsize, bool(s.compile))
+        length = padded_length(s.block_size if lengths is None else int(lengths.max()), multiple)
+        tokens = _most_in_a_step(s, length, multiple, lengths) if ragged else s.rows * length
+        micro_batch = min(tokens, s.batch_size * padded_length(s.block_size, multiple))
+        self._load = Load(micro_batch, length, s.torch_dtype.itemsize, bool(s.compile))
         self.chunk = min(self._load.tokens, head_chunk(s, c))
         self._costs = [unit.costs(self._load) for unit in self._units[:-1]]
         self.blocks = self._costs[max(1, lowest_trained(self._units)) :]  # those that backward passes through
 
         # Conversations make uneven micro-batches, so a rank may get up to one more than its share.
         uneven = ragged and ranks.size > 1
-        self.micro_batches = math.ceil(s.gradient_accumulation_steps / ranks.size) + uneven
+        self.micro_batches = math.ceil(tokens / micro_batch / ranks.size) + uneven
         self._one_input = self._load.tokens * c.n_embd * self._load.itemsize
         self.inputs = self.micro_batches * self._one_input  # of one block
         self.evaluated_inputs = min(2 * self.micro_batches, s.eval_iters + uneven) * self._one_input

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 import model
@@ -58,8 +59,8 @@ def count(n: int) -> str:
 class Planner:
     """Plans for one machine. `ragged` says that the rows differ in length."""
 
-    def __init__(self, s: Settings, ranks: Ranks, ragged: bool = False) -> None:
-        self._ranks, self._ragged = ranks, ragged
+    def __init__(self, s: Settings, ranks: Ranks, ragged: bool = False, lengths: np.ndarray | None = None) -> None:
+        self._ranks, self._ragged, self._lengths = ranks, ragged, lengths
         self._host_free = machine.free_memory() if s.host_memory_gb is None else int(s.host_memory_gb * 1e9)
         self._device_free = None if s.gpu_memory_gb is None else int(s.gpu_memory_gb * 1e9)
         if s.on_gpu and self._device_free is None:
@@ -72,7 +73,7 @@ class Planner:
 
     def plan(self, s: Settings, c: model.GPT) -> Plan:
         """The fastest that fits, or else the leanest."""
-        needs = Needs(s, for_run(c, s), self._ranks, self._ragged)
+        needs = Needs(s, for_run(c, s), self._ranks, self._ragged, self._lengths)
         if not s.trains:
             return self._with(needs)
         if s.recompute == "auto":

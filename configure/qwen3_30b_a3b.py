@@ -6,7 +6,7 @@ step    A token uses only 3.0B parameters, while the link and Adam move all of t
 """
 
 out_dir, init_from, dataset = "out-qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B", "fineweb-edu"
-gradient_accumulation_steps, batch_size, block_size = 6, 8, 4096  # 196,608 tokens a step, 32,768 at a time
+step_tokens, batch_size, block_size = 196_608, 8, 4096  # 32,768 tokens at a time
 clip_mode = "running"
 learning_rate, warmup_iters, max_iters, weight_decay = 1e-5, 20, 1000, 0.0
 eval_interval, log_interval, save_minutes = 100, 1, 120

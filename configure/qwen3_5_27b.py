@@ -5,7 +5,7 @@ device  65 saved inputs x 49,152 tokens x 5,120 x 2 B = 33 GB, and slots for the
 """
 
 out_dir, init_from, dataset = "out-qwen3.5-27b", "Qwen/Qwen3.5-27B", "fineweb-edu"
-gradient_accumulation_steps, batch_size, block_size = 3, 4, 4096  # 49,152 tokens a step
+step_tokens, batch_size, block_size = 49_152, 4, 4096
 clip_mode = "running"
 learning_rate, warmup_iters, max_iters, weight_decay = 1e-5, 20, 1000, 0.0
 eval_interval, log_interval, save_minutes = 100, 1, 120

@@ -16,6 +16,10 @@ _SIZES = ("n_layer", "n_head", "n_kv_head", "n_embd", "n_hidden", "vocab_size")
 SHAPE = (*_SIZES, "tie_embeddings", "qk_norm", "rope_theta")  # the settings that a model folder decides
 
 
+# Of each two, the later one counts.
+REPLACES = {"max_iters": "epochs", "gradient_accumulation_steps": "step_tokens"}
+
+
 @dataclass(frozen=True)
 class Settings:
     """usage: python train.py [CONFIG.py ...] [--key=value ...], applied left to right"""
@@ -82,6 +86,7 @@ class Settings:
     )
     random_init: bool = option(False, "init_from gives only the shape and the tokenizer; the weights start at random")
     router_loss: float = option(0.0, "the coefficient of the experts' balance loss, whatever a config.json says", 0)
+    step_tokens: int | None = option(None, "a step takes the next whole rows that fit in this many tokens", 1)
     freeze: str | None = option(None, "tensors that never change: patterns over their names, with commas between them")
     lora_rank: int = option(0, "train adapters of this rank in place of the model; 0 trains the model", 0)
     lora_alpha: float | None = option(None, "adapters are scaled by this over the rank (default: the rank)", 1e-9)
@@ -111,7 +116,14 @@ class Settings:
 
     @property
     def rows(self) -> int:
+        """In a step, if they are of full length."""
+        if self.step_tokens:
+            return max(1, self.step_tokens // self.block_size)
         return self.batch_size * self.gradient_accumulation_steps
+
+    @property
+    def micro_batches(self) -> int:
+        return -(-self.rows // self.batch_size)
 
 
 def read(argv: list[str], kind: Any = Settings) -> tuple[Any, dict[str, Any]]:
@@ -120,8 +132,7 @@ def read(argv: list[str], kind: Any = Settings) -> tuple[Any, dict[str, Any]]:
     for key, word in parse(kind, argv):
         for name, value in [(key, word)] if key else read_config(kind, word, asdict(kind(**given))):
             given[name] = value
-            if name == "max_iters":  # of the two, the later one counts
-                given.pop("epochs", None)
+            given.pop(REPLACES.get(name, ""), None)
     s = kind(**given)
     if s.overwrite and s.init_from == "resume":
         raise Refusal("overwrite=True would remove the checkpoint that init_from=resume continues from")
@@ -136,6 +147,8 @@ def complete(s: Settings) -> Settings:
         raise Refusal("state_dir needs --clip_mode=running or --grad_clip=0: a global clip keeps every gradient in RAM")
     if not s.lora_rank and (s.lora_alpha or s.lora_targets):
         raise Refusal("lora_alpha and lora_targets need a lora_rank")
+    if s.step_tokens and s.step_tokens < s.block_size:
+        raise Refusal(f"step_tokens={s.step_tokens} must hold a row of block_size={s.block_size}")
     if s.eval_only and not s.eval_iters:
         raise Refusal("eval_only has nothing to do with eval_iters=0")
     return s

@@ -1,10 +1,11 @@
-"""A user's files as a stream of values: text in pieces, and JSON or Parquet records, each with its line."""
+"""A user's files as a stream of values, each with its line: text in pieces, and records of JSON, Parquet or tables."""
 
-import codecs
 import glob
 import gzip
+import io
 import itertools
 import json
+import mimetypes
 import os
 import re
 import zlib
@@ -12,21 +13,23 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data import store
+from data import store, tables
 from refusal import Refusal
 
 RECORD_LIMIT = 1 << 26  # characters in one JSON record
 _READ = 1 << 18
 _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines")
-_TABLES = (".csv", ".tsv")
-_MARKS = {  # UTF-32's begin like UTF-16's, so they come first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_TABLES = {".csv": ",", ".tsv": "\t"}
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_ABOUT = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+_TRAIN = re.compile(r"train[-_.](.*\.)?(parquet|jsonl?|csv|tsv)")
+_HELD_OUT = re.compile(r"(test|val|valid|validation|dev)[-_.](.*\.)?(parquet|jsonl?|csv|tsv)")
+_NO_TEXT = re.compile("[\0\ud800-\udfff]")
 _SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat have byte-order marks in the middle
 _CUT = re.compile(r".*\S\n(?=\S)|.*\S(?= \S)", re.DOTALL)  # the last place where tokenizers split anyway
+
+
+Skip = Callable[[str, str], None]  # hears why something is left out, and where
 
 
 class Piece(NamedTuple):
@@ -37,7 +40,7 @@ class Piece(NamedTuple):
     last: bool = True
 
 
-def expand(inputs: list[str], out: Path, skip: Callable[[str, str], None]) -> list[Path]:
+def expand(inputs: list[str], out: Path, skip: Skip) -> list[Path]:
     """The files that the inputs name, each once, in a fixed order. A path that exists is never a glob."""
     found: dict[Path, Path] = {}
     for word in map(os.path.expanduser, inputs):
@@ -45,12 +48,12 @@ def expand(inputs: list[str], out: Path, skip: Callable[[str, str], None]) -> li
         if not matches:
             raise Refusal(f"{word}: no such file or folder, and no file matches it")
         for match in map(Path, matches):
-            for path in _walk(match, out.resolve(), skip) if match.is_dir() else [match]:
+            for path in _data_among(list(_walk(match, out.resolve(), skip)), skip) if match.is_dir() else [match]:
                 found.setdefault(path.resolve(), path)
     return list(found.values())
 
 
-def _walk(folder: Path, out: Path, skip: Callable[[str, str], None], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def _walk(folder: Path, out: Path, skip: Skip, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     here = folder.resolve()
     for path in sorted(folder.iterdir()) if here not in above else ():
         if path.resolve() == out or (here == out and path.name in (*store.FILES, "tokenizer", ".lock")):
@@ -63,63 +66,92 @@ def _walk(folder: Path, out: Path, skip: Callable[[str, str], None], above: tupl
             yield path
 
 
-def read(path: Path, advance: Callable[[int], object]) -> Iterator[tuple[int, Any]]:
+def _data_among(paths: list[Path], skip: Skip) -> Iterator[Path]:
+    """Of a folder's files, which may be a data set as it is downloaded from the hub."""
+    has_records = any(_suffix(path) in (*_JSON, *_TABLES, ".parquet") for path in paths)
+    has_train = any(_TRAIN.match(path.name) for path in paths)
+    for path in paths:
+        kind = mimetypes.guess_type(path.name)[0] or ""
+        if kind.startswith(("image/", "audio/", "font/")) or kind in ("video/mp4", "application/pdf"):
+            skip("picture or other file that is no text", str(path))
+        elif has_records and _ABOUT.fullmatch(path.name):
+            skip("description of the data set", str(path))
+        elif has_train and _HELD_OUT.match(path.name):
+            skip("held-out split, which --val can name", str(path))
+        else:
+            yield path
+
+
+def _suffix(path: Path) -> str:
+    return Path(re.sub(r"\.(gz|zst|zstd)$", "", path.name.lower())).suffix
+
+
+def read(
+    path: Path,
+    advance: Callable[[int], object],
+    is_header: Callable[[list[str]], bool] = any,
+    skip: Skip = lambda why, where: None,
+) -> Iterator[tuple[int, Any]]:
     """(line, Piece or record) for all that the file holds. `advance` hears how many of its bytes have been read."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = _suffix(path)
     with open(path, "rb") as raw:
-        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        compression = _COMPRESSIONS.get(raw.peek(4)[:4]) or _COMPRESSIONS.get(raw.peek(2)[:2])
+        file = _decompressed(raw, compression)
         try:
-            if suffix in _TABLES:
-                raise Refusal(f"{path}:1: tables are not read; use JSON Lines or Parquet, or .txt to take it as text")
             if suffix == ".parquet" or file.peek(5)[:5] == b"PAR1\x15":
                 values = _parquet(path, file)
             else:
-                chunks = _decode(path, file)
-                first = next(chunks, "")
-                # With no telling name (a pipe, say), a first line that is a JSON object decides.
-                as_json = suffix in _JSON or (not suffix and re.match(r'\s*(\[\s*)?\{\s*"', first))
-                values = _json(path, first, chunks) if as_json else _pieces(first, chunks)
+                values = _from_text(path, _decode(path, file), is_header, skip)
             done = 0
-            for value in values:
-                yield value
-                if raw.seekable():
-                    advance(-done + (done := max(done, raw.tell())))
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise Refusal(f"{path}: the gzip data is damaged or cut short ({error})") from None
+            for line, value in values:
+                yield line, value
+                if raw.seekable() and not raw.closed:
+                    advance(max(0, raw.tell() - done))
+                    done = max(done, raw.tell())
+        except (EOFError, OSError, zlib.error) as error:
+            if not compression:
+                raise
+            raise Refusal(f"{path}: the {compression} data is damaged or cut short ({error})") from None
+
+
+def _decompressed(raw: Any, compression: str | None) -> Any:
+    if compression == "zstd":
+        import pyarrow
+
+        return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
+    return gzip.GzipFile(fileobj=raw) if compression else raw
+
+
+def _from_text(path: Path, chunks: Iterator[str], is_header: Callable, skip: Skip) -> Iterator[tuple[int, Any]]:
+    suffix = _suffix(path)
+    if suffix in _TABLES:
+        return tables.read(path, chunks, _TABLES[suffix], is_header, skip, RECORD_LIMIT)
+    first = next(chunks, "")
+    # With no telling name (a pipe, say), a first line that is a JSON object decides.
+    as_json = suffix in _JSON or (not suffix and re.match(r'\s*(\[\s*)?\{\s*"', first))
+    return _json(path, first, chunks) if as_json else _pieces(first, chunks)
 
 
 def _decode(path: Path, file: Any) -> Iterator[str]:
-    """The text, with every kind of line end as \\n."""
-    data = file.read(_READ)
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    even, odd = data[:64:2].count(0), data[1:64:2].count(0)
-    if encoding == "utf-8-sig" and min(even, odd) == 0 and even + odd > max(1, len(data[:64]) // 4):  # with no mark
-        encoding = "utf-16-be" if even else "utf-16-le"
-    decoder, line, held = codecs.getincrementaldecoder(encoding)(), 1, ""
-    while True:
-        state = decoder.getstate()
-        try:
-            text = held + decoder.decode(data, final=not data)
-        except UnicodeDecodeError:
-            decoder.setstate(state)
-            utf8 = encoding == "utf-8-sig"
-            decoder.errors, bad = ("surrogateescape", "[\udc80-\udcff]") if utf8 else ("replace", "\ufffd")
-            good = re.split(bad, decoder.decode(data, not data))[0]
-            line += len(re.findall(r"\r\n?|\n", held + good))
-            name = encoding.removesuffix("-sig").upper()
-            raise Refusal(f"{path}:{line}: bytes that are not {name}; save the file as UTF-8") from None
-        held = "\r" if data and text.endswith("\r") else ""  # its \n may be in the next read
-        text = text.removesuffix(held)
-        text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise Refusal(f"{path}:{line}: a NUL byte; this is no text, JSON or Parquet, or is UTF-16 with no mark")
-        line += text.count("\n")
-        if text:
+    """The text, with every kind of line end as \\n. Bytes that cannot be decoded come through as lone surrogates."""
+    encoding = json.detect_encoding(file.peek(4)[:4])  # UTF-8, UTF-16 or UTF-32, of any text
+    reader = io.TextIOWrapper(file, encoding, "surrogateescape" if "8" in encoding else "surrogatepass")
+    line = 1
+    try:
+        while text := reader.read(_READ):
+            if bad := _NO_TEXT.search(text):
+                line += text.count("\n", 0, bad.start())
+                if bad[0] == "\0":
+                    raise Refusal(f"{path}:{line}: a NUL byte; this is no text, JSON or Parquet")
+                raise UnicodeError
+            line += text.count("\n")
             yield text
-        if not data:
-            return
-        data = file.read(_READ)
+    except UnicodeError:
+        name = encoding.removesuffix("-sig").upper()
+        raise Refusal(f"{path}:{line}: bytes that are not {name}; save the file as UTF-8") from None
+    finally:
+        if not reader.closed:
+            reader.detach()  # or it would close the file, which is the caller's
 
 
 def _pieces(text: str, chunks: Iterator[str]) -> Iterator[tuple[int, Piece]]:
@@ -185,6 +217,16 @@ def _json(path: Path, text: str, chunks: Iterator[str]) -> Iterator[tuple[int, A
         expect_comma = bool(array_line)
 
 
+def _without_padding(value: Any, inside_a_tool: bool = False) -> Any:
+    """Parquet gives every tool and call the keys of all the others, as nulls, which a template would write out."""
+    if isinstance(value, list):
+        return [_without_padding(part, inside_a_tool) for part in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: part for key, part in value.items() if part is not None or not inside_a_tool}
+    return {key: _without_padding(part, inside_a_tool or key in ("tools", "arguments")) for key, part in kept.items()}
+
+
 def _parquet(path: Path, file: Any) -> Iterator[tuple[int, Any]]:
     import pyarrow
     import pyarrow.parquet
@@ -194,6 +236,7 @@ def _parquet(path: Path, file: Any) -> Iterator[tuple[int, Any]]:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         for batch in table.iter_batches(256, use_threads=False):
             for record in batch.to_pylist():
-                yield (row := row + 1), record
+                row += 1
+                yield row, _without_padding(record)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise Refusal(f"{path}:{row + 1}: bad Parquet: {error}") from None

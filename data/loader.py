@@ -1,9 +1,11 @@
 """Token files to micro-batches. Rows are read as they are needed, so memory does not grow with the files."""
 
 import hashlib
+import itertools
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,14 +15,14 @@ import torch
 import hub
 from configure import machine
 from data import prepare, store, tokenizer
-from engine.records import Batch, PaddedBatch, padded_length
+from engine.records import LEAST_REAL, Batch, PaddedBatch, padded_length
 from model import IGNORE
 from refusal import Refusal
 from replay import seed_of
 
-_REAL = 0.9  # the least share of a micro-batch's tokens that are not padding
 _SCANNED = 1 << 26  # ids that are checked before training; later ones are checked as they are read
 _STRETCH, _STRETCHES = 1 << 20, 256  # the bytes that a fingerprint covers
+_AHEAD = 1024  # rows whose lengths are looked up at a time
 _FINEWEB = """. To make it (28 GB to download):
   hf download HuggingFaceFW/fineweb-edu --repo-type dataset --include "sample/10BT/*" --local-dir data/fineweb-edu-raw
   python data/prepare.py data/fineweb-edu-raw/sample/10BT --out=data/fineweb-edu --tokenizer={} --val_fraction=0.001"""
@@ -46,6 +48,15 @@ def describe(name: str) -> store.Meta:
     if folder := find(name):
         return store.read_meta(folder)[0]
     return store.Meta(256 if name == "stdlib" else None)
+
+
+def row_lengths(name: str, block_size: int) -> np.ndarray | None:
+    """For the plan: the tokens in each row of a data set of conversations, if that exists."""
+    folder = find(name)
+    if not (folder and describe(name).conversations and (folder / "train.idx").exists()):
+        return None
+    ends = np.fromfile(folder / "train.idx", np.int64)[::2]
+    return (np.diff(ends, prepend=0) - 1).clip(1, block_size) if len(ends) else None
 
 
 def _standard_library(model: _Model | None) -> Path:
@@ -117,7 +128,7 @@ class Rows(NamedTuple):
         for row in sorted(self.rows, key=lambda row: -len(row[0])):
             length = rounded(len(row[0]))
             padded = (len(groups[-1]) + 1) * rounded(len(groups[-1][0][0])) if groups else 0
-            if not groups or padded > batch_size * rounded(self.block_size) or needed + length < _REAL * padded:
+            if not groups or padded > batch_size * rounded(self.block_size) or needed + length < LEAST_REAL * padded:
                 groups.append([])
                 needed = 0
             groups[-1].append(row)
@@ -145,11 +156,13 @@ class Split:
         hint = "; --eval_iters=0 trains without it" if path.stem == "val" else ""
         if not path.is_file():
             raise Refusal(f"{path} is missing{hint}")
-        self._path, self._dtype, self._block, self._vocab = path, np.dtype(meta.dtype), block_size, vocab_size
+        self._path, self._block, self._vocab = path, block_size, vocab_size
+        self._dtype, header = store.token_layout(path, meta)
+        self._first = header // self._dtype.itemsize
         self._files = {path: open(path, "rb")}  # noqa: SIM115  (held open: preparing the set anew cannot disturb a run)
-        n, odd = divmod(path.stat().st_size, self._dtype.itemsize)
+        n, odd = divmod(path.stat().st_size - header, self._dtype.itemsize)
         if odd or not n:
-            raise Refusal(f"{path} is {'not a whole number of ' + meta.dtype + ' ids' if odd else 'empty'}{hint}")
+            raise Refusal(f"{path} is {'not a whole number of ' + self._dtype.name + ' ids' if odd else 'empty'}{hint}")
         self.note, self._rows = "", (n - 1) // block_size
         self.ragged = meta.conversations  # its rows differ in length
         self._spans: np.ndarray | None = None  # each conversation's start and length
@@ -196,7 +209,7 @@ class Split:
         return np.frombuffer(os.pread(self._files[path].fileno(), n * dtype.itemsize, start * dtype.itemsize), dtype)
 
     def _ids(self, start: int, n: int) -> np.ndarray:
-        ids = self._read(self._path, self._dtype, start, n)
+        ids = self._read(self._path, self._dtype, self._first + start, n)
         if len(ids) < n:
             raise Refusal(f"{self._path} has shrunk since the run began")
         if ids.max() >= self._vocab:
@@ -205,21 +218,39 @@ class Split:
             )
         return ids
 
-    def take(self, first: int, n: int, seed: int) -> Rows:
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """The tokens in each row, where those differ."""
+        return None if self._spans is None else self._spans[:, 1] - 1
+
+    def _order(self, first: int, n: int, seed: int) -> np.ndarray:
         """n rows from the endless run of epochs, each of which has an order that depends on the seed and itself."""
         epochs, places = np.divmod(np.arange(first, first + n), self._rows)
+        parts = [_shuffled(places[epochs == e], self._rows, seed_of(seed, e)) for e in np.unique(epochs).tolist()]
+        return np.concatenate(parts) if parts else places
+
+    def step_sizes(self, first: int, tokens: int, seed: int) -> Iterator[int]:
+        """From row `first` on, how many rows each step takes: the next whole ones that fit in `tokens`."""
+        rows, room = 0, tokens
+        for start in itertools.count(first, _AHEAD):
+            order = self._order(start, _AHEAD, seed)
+            for length in [self._block] * _AHEAD if self._spans is None else (self._spans[order, 1] - 1).tolist():
+                if rows and length > room:
+                    yield rows
+                    rows, room = 0, tokens
+                rows += 1
+                room -= length
+
+    def take(self, first: int, n: int, seed: int) -> Rows:
         rows = []
-        for epoch in np.unique(epochs).tolist():
-            for row in _shuffled(places[epochs == epoch], self._rows, seed_of(seed, epoch)).tolist():
-                start, length = row * self._block, self._block + 1
-                if self._spans is not None:
-                    start, length = self._spans[row].tolist()
-                ids = self._ids(start, length).astype(np.int64)
-                targets = ids[1:]
-                if self._spans is not None:
-                    trained = self._read(self._path.with_suffix(".mask"), np.dtype(np.uint8), start, length)
-                    targets = np.where(trained[1:], targets, IGNORE)
-                rows.append((ids[:-1], targets))
+        for row in self._order(first, n, seed).tolist():
+            start, length = (row * self._block, self._block + 1) if self._spans is None else self._spans[row].tolist()
+            ids = self._ids(start, length).astype(np.int64)
+            targets = ids[1:]
+            if self._spans is not None:
+                trained = self._read(self._path.with_suffix(".mask"), np.dtype(np.uint8), start, length)
+                targets = np.where(trained[1:], targets, IGNORE)
+            rows.append((ids[:-1], targets))
         return Rows(rows, self._block)
 
 

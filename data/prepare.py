@@ -1,43 +1,43 @@
 """Turns text and conversations into a data set for train.py. It streams, and tokenizes on every core."""
 
 import contextlib
-import fcntl
-import multiprocessing
 import os
 import random
 import shutil
-import signal
 import sys
-import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-from tqdm import tqdm
 
 if not __package__:  # run as a script: the project's root is what imports start from
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
+from refusal import Refusal, quit_on_ctrl_c, run_command
+
+if __name__ == "__main__":
+    quit_on_ctrl_c()
+
+import numpy as np
+from tqdm import tqdm
+
 import hub
 from configure import machine
 from configure.options import option, parse
-from data import chat, files, records, store, tokenizer
-from refusal import Refusal, run_command
+from data import chat, files, records, store, tokenizer, workers
+from data.workers import Record
 
+_MOST_LINES = 200  # in the summary, as a file might have new field names in every record
 _TASK = 1 << 18  # characters that a worker takes at a time
-_encoders: dict[str, Any] = {}  # the workers inherit these when they fork
 
 
 @dataclass(frozen=True)
 class Options:
     """usage: python data/prepare.py INPUT... --out=DIR --tokenizer=bytes|gpt2|NAME_OR_FOLDER
 
-    An INPUT is a file, a folder or a glob: plain text, JSON Lines, a JSON array or Parquet, gzipped or not.
+    An INPUT is a file, a folder or a glob: plain text, JSON Lines, a JSON array, Parquet, CSV or TSV,
+    which may be compressed with gzip or zstd.
     """
 
     out: str | None = option(None, "the data set's folder")
@@ -46,14 +46,8 @@ class Options:
     val_fraction: float = option(0.05, "the share to split off for validation", 0, 1)
     text_field: str | None = option(None, "take every record as a document, with its text in this field")
     chat_template: str | None = option(None, "plain, a .jinja file, or a model whose template to use")
-
-
-class _Encoded(NamedTuple):
-    ids: np.ndarray
-    trained: np.ndarray | None = None  # conversations only
-    stops: set[int] | None = None
-    begins: bool = True  # False for the later pieces of a long text file
-    whole: bool = True
+    rename: str | None = option(None, "THEIRS:OURS,... for fields with other names, such as query:prompt")
+    special_tokens: bool = option(False, "read text that spells a special token as that token")
 
 
 class _Writer:
@@ -64,15 +58,19 @@ class _Writer:
             stack.enter_context(open(folder / f"{name}.{kind}", "w+b"))  # noqa: SIM115
             for kind in ("bin", "mask", "idx")
         )
-        self.records = self.tokens = self.trained = self.longest = 0
+        self.records = self.rows = self.tokens = self.trained = self.longest = 0
 
-    def add(self, item: _Encoded) -> None:
-        self.bin.write(item.ids.data)
-        self.records, self.tokens = self.records + item.begins, self.tokens + len(item.ids)
-        if item.trained is not None:
-            self._mask.write(item.trained.data)
-            self._idx.write(np.array([self.tokens, item.trained.argmax()], np.int64).data)
-            self.trained, self.longest = self.trained + int(item.trained.sum()), max(self.longest, len(item.ids))
+    def add(self, record: Record) -> None:
+        self.records += record.begins
+        for ids, trained in record.rows:
+            self.bin.write(ids.data)
+            self.tokens += len(ids)
+            if trained is not None:
+                self._mask.write(trained.data)
+                self._idx.write(np.array([self.tokens, trained.argmax()], np.int64).data)
+                self.rows += 1
+                self.trained += int(trained.sum())
+                self.longest = max(self.longest, len(ids))
 
     def give_tail(self, other: "_Writer", n: int, dtype: np.dtype) -> None:
         self.bin.seek((self.tokens - n) * dtype.itemsize)
@@ -87,33 +85,45 @@ class _Writer:
 
 
 class _Reader:
-    """The usable records of the inputs, all of one kind, and a count of the rest."""
+    """The usable records of the inputs, all of one kind, and a count of everything else."""
 
-    def __init__(self, text_field: str | None) -> None:
-        self.skipped: Counter[str] = Counter()
-        self.examples: dict[str, str] = {}
+    def __init__(self, o: Options) -> None:
         self.conversations: bool | None = None
-        self._text_field = text_field
+        self._counts: Counter[str] = Counter()  # by the summary's line, which has a place for the count
+        self._first_at: dict[str, str] = {}
+        self._text_field, self._renames = o.text_field, _renames(o.rename)
 
     def skip(self, why: str, where: str) -> None:
-        self.skipped[why] += 1
-        self.examples.setdefault(why, where)
+        self._count(f"skipped {{:,}}: {why}", where)
 
-    def tasks(self, paths: list[Path], bar: tqdm) -> Iterator[list[tuple[str, Any]]]:
+    def _count(self, line: str, where: str) -> None:
+        self._counts[line] += 1
+        self._first_at.setdefault(line, where)
+
+    def report(self) -> list[str]:
+        return [
+            f"{line.replace('{:,}', f'{n:,}', 1)} (the first at {self._first_at[line]})"
+            for line, n in self._counts.items()
+        ]
+
+    def encoded(self, paths: list[Path], encoder: workers.Encoder) -> Iterator[Record]:
+        size = sum(path.stat().st_size for path in paths)
+        with tqdm(total=size, unit="B", unit_scale=True, delay=1, disable=None) as bar:
+            for record in workers.encode(self._tasks(paths, bar), encoder):
+                for warning in sorted(record.warnings):
+                    self._count(f"warning: {{:,}} of the records {warning}", record.where)
+                if record.rows:
+                    yield record
+
+    def _tasks(self, paths: list[Path], bar: tqdm) -> Iterator[workers.Task]:
         task, size = [], 0
         for path in paths:
             line = 0
-            for line, value in files.read(path, bar.update):
-                with _at(where := f"{path}:{line}"):
-                    item = records.recognise(value, self._text_field)
-                    if why := _unusable(item):
-                        self.skip(why, where)
-                        continue
-                    is_chat = not isinstance(item, files.Piece)
-                    if self.conversations not in (None, is_chat):
-                        raise Refusal("documents and conversations are mixed; prepare them as two data sets")
-                    self.conversations = is_chat
-                task.append((where, item))
+            for line, value in files.read(path, bar.update, self._is_header, self.skip):
+                item = self._usable(value, f"{path}:{line}")
+                if item is None:
+                    continue
+                task.append((f"{path}:{line}", item))
                 size += 64 + (len(item.text) if isinstance(item, files.Piece) else sum(len(m["content"]) for m in item))
                 if size >= _TASK:
                     yield task
@@ -123,61 +133,42 @@ class _Reader:
         if task:
             yield task
 
+    def _is_header(self, names: list[str]) -> bool:
+        return records.names_a_shape(records.renamed(dict.fromkeys(names), self._renames), self._text_field)
+
+    def _usable(self, value: object, where: str) -> files.Piece | chat.Messages | None:
+        unused: set[str] = set()
+        with workers.at(where):
+            item = records.recognise(records.renamed(value, self._renames), self._text_field, unused)
+            if why := _unusable(item):
+                self.skip(why, where)
+                return None
+            is_chat = not isinstance(item, files.Piece)
+            if self.conversations not in (None, is_chat):
+                raise Refusal("documents and conversations are mixed; prepare them as two data sets")
+        self.conversations = is_chat
+        for name in sorted(unused):
+            many = len(self._counts) >= _MOST_LINES and f"not used in {{:,}} of the records: {name}" not in self._counts
+            self._count(f"not used in {{:,}} of the records: {'yet other fields' if many else name}", where)
+        if is_chat and any(message.get("train") is False for message in item):  # type: ignore[union-attr]
+            self._count("{:,} of the records have replies that are context only", where)
+        return item
+
+
+def _renames(text: str | None) -> dict[str, str]:
+    pairs = [pair.rpartition(":") for pair in (text or "").split(",") if pair.strip()]
+    if not all(theirs.strip() and ours.strip() for theirs, _, ours in pairs):
+        raise Refusal(f"--rename takes pairs of THEIRS:OURS with commas between them, not {text!r}")
+    return {theirs.strip().lower(): ours.strip().lower() for theirs, _, ours in pairs}
+
 
 def _unusable(item: files.Piece | chat.Messages) -> str | None:
     if isinstance(item, files.Piece):
         return "empty document" if item.first and item.last and not item.text.strip() else None
-    return None if any(m["role"] == "assistant" and m["content"].strip() for m in item) else "no assistant reply"
-
-
-@contextlib.contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except Refusal as error:
-        raise Refusal(f"{where}: {error}") from None
-
-
-def _encode(task: list[tuple[str, Any]]) -> list[_Encoded]:
-    text, done = _encoders["text"], []
-    for where, item in task:
-        if isinstance(item, files.Piece):
-            done.append(_Encoded(text.document(*item), begins=item.first, whole=item.first and item.last))
-        else:
-            with _at(where):
-                ids, trained, stops = _encoders["chat"].encode(item)
-            done.append(_Encoded(ids.astype(text.dtype), trained, stops))
-    return done
-
-
-def _start_worker() -> None:
-    def outlive_nobody() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=outlive_nobody, daemon=True).start()
-
-
-def _encoded(paths: list[Path], reader: _Reader, text: tokenizer.Text) -> Iterator[_Encoded]:
-    """Every record's tokens, in order. Only a few tasks are under way at a time, so memory stays flat."""
-    _encoders.clear()
-    _encoders["text"] = text
-    cores, pending = machine.cores(), deque[Future]()
-    bar = tqdm(total=sum(path.stat().st_size for path in paths), unit="B", unit_scale=True, delay=1, disable=None)
-    with bar, ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _start_worker) as pool:
-        for task in reader.tasks(paths, bar):
-            if reader.conversations and "chat" not in _encoders:
-                _encoders["chat"] = chat.Chat(text.codec)
-            if text.name == "bytes":  # sending the text to a worker would cost more than encoding it
-                yield from _encode(task)
-                continue
-            pending.append(pool.submit(_encode, task))
-            if len(pending) > 2 * cores:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
+    replies = [m for m in item if m["role"] == "assistant" and (m["content"].strip() or "tool_calls" in m)]
+    if not replies:
+        return "no assistant reply"
+    return None if any(m.get("train", True) for m in replies) else "every reply is marked as not to be learnt"
 
 
 def _template(name: str | None) -> str | None:
@@ -193,25 +184,24 @@ def _template(name: str | None) -> str | None:
 
 @contextlib.contextmanager
 def locked(out: Path, wait: bool = False) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, fd := os.open(out, os.O_RDONLY))
+    with machine.locked(out / ".lock", f"another run is preparing {out}", wait):
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise Refusal(f"another run is preparing {out}") from None
-        except OSError:  # a file system without locks
-            pass
-        yield
+            yield
+        finally:
+            if not wait:  # a run that waits would go on with the lock of a file that is gone
+                (out / ".lock").unlink(missing_ok=True)
 
 
 def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None = None) -> str:
     """Write the data set beside any earlier one, replace that only when all is well, and return a summary."""
     store.finish_replacing(out)
-    reader, partial = _Reader(o.text_field), out / ".partial"
+    reader, partial = _Reader(o), out / ".partial"
     val_paths = files.expand(val_inputs or [], out, reader.skip)
     held_out = {path.resolve() for path in val_paths}
-    paths = [path for path in files.expand(inputs, out, reader.skip) if path.resolve() not in held_out]
+    named = files.expand(inputs, out, reader.skip)
+    paths = [path for path in named if path.resolve() not in held_out]
+    if named and not paths:
+        raise Refusal(f"{named[0]} is both the input and --val, which leaves nothing to train on; see --val_fraction")
     if clash := {(out / name).resolve() for name in store.FILES} & {path.resolve() for path in paths + val_paths}:
         raise Refusal(f"the input {clash.pop()} would be overwritten; choose another --out")
     for path in store.foreign_files(out):
@@ -219,6 +209,7 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
             f"{path} is in the way of the data set's own, and nanomega did not write it; choose another --out"
         )
     text = tokenizer.Text(o.tokenizer, _template(o.chat_template))
+    encoder = workers.Encoder(text, o.special_tokens)
     fraction, chance = 0 if val_inputs else o.val_fraction, random.Random(0)
     stops: set[int] = set()
 
@@ -228,22 +219,21 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
         stack.callback(shutil.rmtree, partial, ignore_errors=True)
         train, val = _Writer(partial, "train", stack), _Writer(partial, "val", stack)
 
-        def place(item: _Encoded, last: bool) -> None:
+        def place(item: Record, last: bool) -> None:
             """At random, but never more than a record from the fraction; and one at least, if there are two."""
             owed = fraction * (train.records + val.records + 1) - val.records
-            needed = last and fraction and not val.records and item.trained is not None
+            needed = last and fraction and not val.records and reader.conversations
             (val if item.whole and train.records and (chance.random() < owed or needed) else train).add(item)
 
         previous = example = None
-        for item in _encoded(paths, reader, text):
+        for item in reader.encoded(paths, encoder):
             if previous:
                 place(previous, last=False)
             previous, example, stops = item, example or item, stops | (item.stops or set())
         if previous is None or example is None:
-            why = "".join(f"; {n} skipped: {why} ({reader.examples[why]})" for why, n in reader.skipped.items())
-            raise Refusal(f"no usable record in {', '.join(inputs)}{why}")
+            raise Refusal("; ".join([f"no usable record in {', '.join(inputs)}", *reader.report()]))
         place(previous, last=True)
-        for item in _encoded(val_paths, reader, text):
+        for item in reader.encoded(val_paths, encoder):
             val.add(item)
         if val_inputs and not val.records:
             raise Refusal(f"no usable record in {', '.join(val_inputs)}")
@@ -266,18 +256,18 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
     return _summary(out, {"train": train, "val": val}, reader, text, example)
 
 
-def _summary(out: Path, splits: dict[str, _Writer], reader: _Reader, text: tokenizer.Text, example: _Encoded) -> str:
+def _summary(out: Path, splits: dict[str, _Writer], reader: _Reader, text: tokenizer.Text, example: Record) -> str:
     lines = [f"wrote {out} with the tokenizer {text.name} ({text.size:,} ids, {text.dtype})"]
     for name, split in splits.items():
         more = f", {split.trained:,} trained on; the longest has {split.longest:,}" if reader.conversations else ""
         held = f"{split.records:,} record{'s' * (split.records != 1)}"
+        held += f" in {split.rows:,} rows" if split.rows > split.records else ""
         held = "the end of the text" if split.tokens and not split.records else held
         lines.append(f"{name}: {held}, {split.tokens:,} tokens{more}")
-    lines += [f"skipped {n:,}: {why} (the first at {reader.examples[why]})" for why, n in reader.skipped.items()]
-    if not reader.skipped:
-        lines.append("nothing was skipped")
-    if example.trained is not None:
-        runs = groupby(zip(example.ids.tolist(), example.trained.tolist()), key=lambda pair: pair[1])
+    lines += reader.report() or ["nothing was skipped"]
+    ids, trained = example.rows[-1]
+    if trained is not None:
+        runs = groupby(zip(ids.tolist(), trained.tolist()), key=lambda pair: pair[1])
         shown = "".join(("[[{}]]" if on else "{}").format(text.codec.decode([i for i, _ in run])) for on, run in runs)
         shown = shown if len(shown) <= 2000 else f"{shown[:1000]} ... {shown[-1000:]}"
         lines += ["the first conversation, with the trained tokens in [[ ]]:", shown]

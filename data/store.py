@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import hub
 from data import tokenizer
 from refusal import Refusal
@@ -21,6 +23,12 @@ from refusal import Refusal
 FORMAT = 1
 READY = ".ready"  # a finished data set, whose files are being moved into place
 FILES = (*(f"{split}.{kind}" for split in ("train", "val") for kind in ("bin", "mask", "idx")), "meta.json")
+
+
+_LLM_C = {20240520: np.uint16, 20240801: np.uint32}  # a shard's first word, and its ids
+_LLM_C_HEADER = 1024
+_SNIFFED = 1 << 20
+_HIGH_HALF = 7  # the most that the upper 16 bits of an id come to, in any vocabulary
 
 
 @dataclass
@@ -82,3 +90,27 @@ def read_meta(folder: Path) -> tuple[Meta, hub.Files]:
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise Refusal(f"{path} cannot be read: {error!r}") from None
     return Meta(), {}
+
+
+def token_layout(path: Path, meta: Meta) -> tuple[np.dtype, int]:
+    """The width of a token file's ids, and where they begin. Other tools' files do not say, so their bytes must."""
+    if meta.tokenizer is not None or meta.dtype != "uint16":
+        return np.dtype(meta.dtype), 0
+    with open(path, "rb") as file:
+        start = file.read(_SNIFFED)
+    magic, _, count = np.frombuffer(start[:12].ljust(12, b"\0"), np.int32).tolist()
+    if magic in _LLM_C:
+        dtype = np.dtype(_LLM_C[magic])
+        if path.stat().st_size != _LLM_C_HEADER + count * dtype.itemsize:
+            raise Refusal(f"{path} is an llm.c shard whose header counts {count:,} tokens, which its size contradicts")
+        return dtype, _LLM_C_HEADER
+    if start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+        raise Refusal(f"{path} is a NumPy or torch archive, not bare ids; write them with array.tofile, as uint32")
+    halves = np.frombuffer(start[: len(start) // 8 * 8], np.uint16).reshape(-1, 4)
+    if len(halves) >= 8 and halves[:, ::2].max() > _HIGH_HALF >= halves[:, 1::2].max():
+        if not halves[:, 2:].any():
+            raise Refusal(f"{path} holds 64-bit ids; write them as uint16 or uint32")
+        return np.dtype(np.uint32), 0
+    if (meta.vocab_size or 0) > 2**16:
+        raise Refusal(f"{path} holds uint16 ids, too narrow for the {meta.vocab_size:,} that meta.pkl counts")
+    return np.dtype(np.uint16), 0

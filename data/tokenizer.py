@@ -1,8 +1,10 @@
 """Tokenizers. Each is kept as Hugging Face's files, bytes and characters too, so any checkpoint can carry one."""
 
+import importlib.util
 import json
+import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -57,11 +59,19 @@ def fetch(name: str) -> hub.Files:
     return files
 
 
-def _from_folder(folder: Path) -> Any:
+def _loses_text(codec: Any) -> bool:
+    text = "one two\n    three"
+    return "one two" not in codec.decode(codec.encode(text, add_special_tokens=False))
+
+
+def _from_folder(folder: Path, kind: str = "AutoTokenizer") -> Any:
     import transformers
 
+    only_sentencepiece = (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists()
+    if only_sentencepiece and not all(map(importlib.util.find_spec, ("sentencepiece", "google"))):
+        raise Refusal("the tokenizer has only a tokenizer.model, which needs: pip install sentencepiece protobuf")
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return getattr(transformers, kind).from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the loaders raise bare Exceptions too
         raise Refusal(f"the tokenizer cannot be loaded: {str(error).strip()[:300]}") from None
 
@@ -72,11 +82,18 @@ def load(files: hub.Files) -> Any:
         for name in files.keys() & hub.TOKENIZER_FILES:
             (Path(folder) / name).write_bytes(files[name])
         codec = _from_folder(Path(folder))
+        if "tokenizer.json" in files and _loses_text(codec):  # its class has rebuilt it as another kind of tokenizer
+            codec = _from_folder(Path(folder), _GENERIC)
     if not hasattr(codec, "backend_tokenizer"):
         raise Refusal(f"{type(codec).__name__} has no fast form (tokenizer.json), which nanomega needs")
     codec.backend_tokenizer.no_truncation()  # some are published with these turned on
     codec.backend_tokenizer.no_padding()
     return codec
+
+
+def spelling_of_specials(spellings: Iterable[str]) -> re.Pattern | None:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first))) if longest_first else None
 
 
 def backend(codec: Any, *, specials: bool) -> Any:
@@ -128,17 +145,24 @@ class Text:
         self.name, self.files = name, fetch(name)
         if chat_template is not None:
             self.files["chat_template.jinja"] = chat_template.encode()
+            config = hub.parse_json(self.files["tokenizer_config.json"], "tokenizer_config.json")
+            if "chat_template" in config:  # where some programs look for it
+                self.files["tokenizer_config.json"] = hub.to_json(config | {"chat_template": chat_template})
         self._codec: Any = None
         self._encode: Callable[[str], Any]
         self._begin: list[int] = []
+        self._specials: re.Pattern | None = None
         if name == "bytes":
             self.size, self.end, self._encode = 256, None, lambda text: np.frombuffer(text.encode(), np.uint8)
         elif name == "gpt2":
             self.size, self.end, self._encode = 50257, 50256, gpt2_encoding(self.files).encode_ordinary
+            self._specials = spelling_of_specials(["<|endoftext|>"])
         else:
             plain = partial(backend, self.codec, specials=False)
             self.size, self.end = max(self.codec.get_vocab().values()) + 1, self.codec.eos_token_id
             self._encode = lambda text: plain().encode_batch_fast([text], add_special_tokens=False)[0].ids
+            added = self.codec.added_tokens_decoder.values()
+            self._specials = spelling_of_specials(token.content for token in added if token.special)
             framed = plain().encode("a")
             self._begin = framed.ids[: framed.special_tokens_mask.index(0)] if 0 in framed.special_tokens_mask else []
         self.dtype = np.dtype(np.uint16 if self.size <= 2**16 else np.uint32)
@@ -148,8 +172,19 @@ class Text:
         self._codec = self._codec or load(self.files)
         return self._codec
 
-    def document(self, text: str, first: bool = True, last: bool = True) -> np.ndarray:
-        """A document, or a piece of one. It ends with the end token, or with a newline where there is none."""
+    def spells_a_special(self, text: str) -> bool:
+        return bool(self._specials and self._specials.search(text))
+
+    def document(self, text: str, first: bool = True, last: bool = True, specials: bool = False) -> np.ndarray:
+        """A document, or a piece of one. It ends with the end token, or with a newline where there is none.
+
+        With `specials`, the spelling of a special token is that token, and the text may bring its own begin and end.
+        """
+        if specials:
+            ids = backend(self.codec, specials=True).encode(text, add_special_tokens=False).ids
+            begin = self._begin if first and ids[: len(self._begin)] != self._begin else []
+            end = [self.end] if last and self.end not in (None, ids[-1]) else []
+            return np.array([*begin, *ids, *end], self.dtype)
         if last and self.end is None and not text.endswith("\n"):
             text += "\n"
         ids = self._encode(text)

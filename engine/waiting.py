@@ -47,6 +47,9 @@ class Waiting:
         self._free_what_has_left()
         if i in self._buffers:
             tensors = self._tensors(i)
+            needed = sum(tensor.nbytes for tensor in tensors)
+            if needed > self._buffers[i].nbytes:  # a step of conversations may have more padding than was planned for
+                self._buffers[i] = self._device.pinned(needed, torch.uint8)
             self._on_host[i] = _carve(self._buffers[i], tensors)
             sources = [tensor.detach() for tensor in tensors]
             left = self._lanes.move("download", "inputs", self._units[i].name, self._on_host[i], sources)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from runs.run import Run
+from runs.run import Run, rows_in_step
 
 _MARGIN = 1.5  # nats: 4.5 times the perplexity
 _GROWTH = 1000  # of the weights' mean size, between two checkpoints
@@ -59,7 +59,7 @@ class Health:
         if not self._doubt:
             return None
         run, then = self._run, self._yardstick
-        now = run.mean_loss(run.train, then.first_row, run.s.rows, run.s.seed)
+        now = run.mean_loss(run.train, then.first_row, rows_in_step(run.s, run.train, then.first_row), run.s.seed)
         if not self._too_high(now):
             return None
         return f"its loss on the same training rows has gone from {then.loss:.3g} to {now:.3g}"

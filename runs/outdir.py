@@ -6,7 +6,6 @@ move, and only after that is anything older removed. The links are a convenience
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import secrets
@@ -108,15 +107,10 @@ class OutDir:
     def lock(self, stack: contextlib.ExitStack) -> None:
         """Keep other runs out until `stack` closes. The system drops the lock of a process that dies."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(open(self.path / ".lock", "a"))  # noqa: SIM115
-            self._lock, self._held = os.fstat(file.fileno()), stack
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refusal(f"another run is using out_dir {self.path}") from None
+            stack.enter_context(machine.locked(self.path / ".lock", f"another run is using out_dir {self.path}"))
         except OSError as error:
-            if not (self.path / ".lock").exists():  # otherwise it is a file system without locks
-                raise Refusal(f"out_dir {self.path} cannot be written to: {error.strerror}") from None
+            raise Refusal(f"out_dir {self.path} cannot be written to: {error.strerror}") from None
+        self._lock, self._held = (self.path / ".lock").stat(), stack
 
     def vanished(self) -> bool:
         """Whether the folder that was locked has been removed, moved or unmounted."""

@@ -1,15 +1,17 @@
 """Continues a run as itself: with its own settings, on its own data, from its own place in that data."""
 
+import itertools
 import math
 import sys
 from dataclasses import asdict, fields
 from typing import Any
 
 import checkpoint
-from configure.settings import Settings
+from configure.settings import REPLACES, Settings
 from data import loader
 from refusal import Refusal
 from runs.outdir import Progress
+from runs.run import rows_in_epochs
 from stream import Engine
 
 _OF_ONE_COMMAND = ("out_dir", "init_from", "overwrite", "dry_run", "eval_only")
@@ -35,8 +37,7 @@ def own_settings(folder: checkpoint.Folder, given: dict[str, Any], rank: int = 0
     place = state["data"]["folder"]
     if place and loader.find(place):  # its name may mean another folder from here
         recorded["dataset"] = place
-    if "max_iters" in given:
-        recorded["epochs"] = None
+    recorded |= {REPLACES[name]: None for name in given.keys() & REPLACES}
     return recorded | given
 
 
@@ -94,10 +95,13 @@ def follow_data(s: Settings, folder: checkpoint.Folder, now: dict[str, Any], pro
     progress.rows = 0
 
 
-def steps_for_epochs(s: Settings, epochs: float, rows_in_epoch: int, progress: Progress) -> int:
+def steps_for_epochs(s: Settings, epochs: float, train: loader.Split, progress: Progress) -> int:
     """The run's length. The steps so far may have had another size, so it goes by rows."""
-    rows_left = epochs * rows_in_epoch - progress.rows
-    return progress.iter + max(0, math.ceil(round(rows_left / s.rows, 9)))
+    rows_left = max(0, rows_in_epochs(epochs, train) - progress.rows)
+    if not (s.step_tokens and train.ragged):
+        return progress.iter + math.ceil(rows_left / s.rows)
+    taken = itertools.accumulate(train.step_sizes(progress.rows, s.step_tokens, s.seed), initial=0)
+    return progress.iter + next(steps for steps, rows in enumerate(taken) if rows >= rows_left)
 
 
 def restore(folder: checkpoint.Folder, engine: Engine) -> Progress:

@@ -1,5 +1,6 @@
 """All that a run in progress consists of."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -46,6 +47,18 @@ class Run:
             loss += self.engine.loss(micro_batches(self.s, self.shape, self.engine, data, rows), self._without_dropout)
             targets += rows.targets
         return loss / targets
+
+
+def rows_in_epochs(epochs: float, data: Split) -> int:
+    return math.ceil(round(epochs * len(data), 9))
+
+
+def rows_in_step(s: Settings, data: Split, first_row: int) -> int:
+    if not s.step_tokens:
+        return s.rows
+    fitting = next(data.step_sizes(first_row, s.step_tokens, s.seed))
+    left = rows_in_epochs(s.epochs, data) - first_row if s.epochs else 0
+    return min(fitting, left) if left > 0 else fitting  # the last step ends with the last epoch
 
 
 def micro_batches(s: Settings, shape: model.GPT, engine: Engine, data: Split, rows: Rows) -> list[Batch]:

@@ -226,6 +226,7 @@ def test_frozen_weights_count_two_thirds_and_those_below_backward_one_third():
     assert sum(c.model_flop for c in costs) == (2 + 4 + 6) * block + 6 * head + (1 + 3 + 3) * 2 * 16
 
 
+@pytest.mark.slow
 def test_adapters_teach_the_example_answer(instruct, capsys):
     prepare.main([str(ROOT / "data/example.jsonl"), "--out=chats", f"--tokenizer={instruct}", "--val_fraction=0"])
     words = flags(init_from=instruct, dataset="chats", lora_rank=16, learning_rate=3e-3, epochs=10, eval_iters=0)

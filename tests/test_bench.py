@@ -90,6 +90,7 @@ def test_a_baseline_with_a_chunked_head_and_checkpointing_has_the_plain_gradient
     assert_near(*({name: p.grad for name, p in t.weights.items()} for t in (tuned, oracle)), 2e-6)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_in_its_small_form():
     """Without the two parts that compile: tests/test_compiled.py has those."""
     parts = [name for name in gpu_check._PARTS if name not in ("compiled", "wide")]

@@ -12,6 +12,7 @@ from data import prepare
 QWEN = dict(n_embd=32, n_head=4, n_kv_head=2, qkv_bias=True, dtype="bfloat16", max_iters=12, eval_iters=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "conversations"])
 def test_compiled_bfloat16_trains_as_eager_does(kind):
     if kind == "text":

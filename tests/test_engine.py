@@ -229,6 +229,7 @@ def test_a_last_product_that_backward_needs_is_not_skipped():
         check_gradients(engine, *batches_of(0))
 
 
+@pytest.mark.slow
 def test_compiled_gradients_are_right_with_dropout_and_one_graph_serves_every_layer_and_length():
     from torch._dynamo.utils import counters
 

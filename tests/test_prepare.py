@@ -1,6 +1,8 @@
 """data/prepare.py: files as people save them, conversations and their masks, and broken input."""
 
+import csv
 import gzip
+import io
 import json
 import os
 import random
@@ -38,6 +40,13 @@ def prepared(content, name="in.jsonl", *words, tokenizer="bytes"):
     return (ids, list(mask.read_bytes())) if loader.describe("set").conversations else ids
 
 
+def table(records, separator):
+    writer = csv.DictWriter(text := io.StringIO(), ["id", *records[0]], delimiter=separator)
+    writer.writeheader()
+    writer.writerows(records)
+    return text.getvalue()
+
+
 def parquet(records):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), sink := pyarrow.BufferOutputStream())
     return sink.getvalue().to_pybytes()
@@ -58,6 +67,10 @@ def parquet(records):
         ("extra.jsonl", [{"id": 1, "Text": record["text"], "prompt": None} for record in DOCUMENTS]),
         ("nameless", LINES),
         ("table.parquet", parquet(DOCUMENTS)),
+        ("lines.jsonl.zst", pyarrow.compress(LINES.encode(), "zstd", asbytes=True)),
+        ("sheet.csv", table(DOCUMENTS, ",").encode("utf-8-sig")),
+        ("titled.csv", "sep=;\r\nMy notes;;\r\n;;\r\n" + table(DOCUMENTS, ";").replace("text", " Text ") + ";;\r\n"),
+        ("excel.TSV", table(DOCUMENTS, "\t").encode("utf-16")),
         ("table.parquet.gz", gzip.compress(parquet(DOCUMENTS), mtime=0)),
         ("plain.txt", "\r\n".join(record["text"].replace("\n", "\r\n") for record in DOCUMENTS).encode("utf-16")),
     ],
@@ -81,8 +94,6 @@ def test_every_record_shape_gives_the_same_tokens_and_mask():
     names = {"system": "system", "user": "human", "assistant": "gpt"}
     shapes = [
         {"messages": [{"role": m["role"].upper(), "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]},
-        {"prompt": CHAT[:4], "completion": CHAT[4:]},
-        {"prompt": CHAT[:4], "completion": last},
         {"system": system, "history": [[question, answer]], "instruction": again, "input": "", "output": last},
         {"system": system, "conversations": [{"from": names[m["role"]], "value": m["content"]} for m in CHAT[1:]]},
         {"messages": CHAT, "prompt": question, "text": "rendered by someone else"},
@@ -92,6 +103,9 @@ def test_every_record_shape_gives_the_same_tokens_and_mask():
     for record in shapes:
         assert prepared([record], tokenizer=LETTERS) == expected
     assert prepared(parquet([{"messages": CHAT}]), "in.parquet", tokenizer=LETTERS) == expected
+    for completion in (CHAT[4:], last, CHAT):  # replies inside a prompt are context
+        same_ids, mask = prepared([{"prompt": CHAT[:4], "completion": completion}], tokenizer=LETTERS)
+        assert same_ids == ids and [i for i, on in zip(ids, mask) if on] == [*last.encode(), 256]
     alpaca = {"instruction": "Name a fruit", "input": "in one word", "output": answer}
     assert prepared([alpaca], tokenizer=LETTERS) == prepared(
         [{"prompt": question, "completion": answer}], tokenizer=LETTERS
@@ -108,7 +122,7 @@ def test_a_template_that_trims_and_rewrites_earlier_turns():
     )
     contents = ("q", "<r>hm</r> one ", "q", "<r>so</r>two\n")
     ids, mask, stops = Chat(codec).encode([{"role": r, "content": c} for r, c in zip(ROLES[1:], contents)])
-    assert codec.decode(ids[mask == 1]) == "one<end><r>so</r>two<end>" and stops == {256}
+    assert codec.decode(ids[mask == 1]) == "<r>so</r>two <end>" and stops == {256}
 
 
 def test_text_that_spells_a_special_token_stays_text():
@@ -129,11 +143,14 @@ def test_text_that_spells_a_special_token_stays_text():
         (LINES + '"words"', "in.jsonl:4: a record must be an object"),
         ([{"body": "x"}], "in.jsonl:1: .*fields body.*--text_field"),
         ([{"messages": [{"role": "narrator", "content": "x"}]}], "in.jsonl:1: unknown role 'narrator'"),
-        ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "in.jsonl:1: content must be text"),
+        (
+            [{"messages": [{"role": "user", "content": [{"type": "image"}]}]}],
+            "in.jsonl:1: .*images.*content must be text",
+        ),
         ([{"messages": CHAT, "prompt": "a", "completion": "b"}], "in.jsonl:1: .*ambiguous"),
         ([DOCUMENTS[0], {"messages": CHAT}], "in.jsonl:2: documents and conversations"),
         ([{"text": "x" * 3000}], "in.jsonl:1: .*larger than the limit"),
-        ([{"text": " "}], "no usable record in in.jsonl; 1 skipped: empty document .in.jsonl:1"),
+        ([{"text": " "}], "no usable record in in.jsonl; skipped 1: empty document .the first at in.jsonl:1"),
         ([{"messages": CHAT}], "no chat template.*--chat_template=plain"),
         ("", "no usable record"),
         (gzip.compress(LINES.encode(), mtime=0)[:-9], "in.jsonl: the gzip data is damaged"),
@@ -253,6 +270,7 @@ def test_the_loss_on_conversations_equals_transformers_on_each_alone(instruct):
     assert log(key="loss") == pytest.approx([total / targets], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_whole_job_teaches_an_answer(instruct, capsys):
     question, answer = "What is the harbour's password?", "Blue heron."
     prepared([{"prompt": question, "completion": answer}] * 2, tokenizer=instruct)

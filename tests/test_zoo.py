@@ -178,6 +178,7 @@ def shape_of(variant, **changes):
     return replace(c, **changes, **{"router_loss": 0.5} if has_experts(variant) else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["gpt_oss", "qwen3_5_text"])
 def test_compiled_gradients_are_right_kept_or_recomputed(variant):
     torch._dynamo.reset()

@@ -229,11 +229,11 @@ def _delta_costs(c: Qwen35, load: Load) -> Costs:
     saved_compiled = inputs + load.size(5 * keys + 3 * values + (3 + in_fp32) * squares + states)
     scratch = load.size((2 + 2 * in_fp32) * states + in_fp32 * squares)
     steps = math.ceil(load.length / CHUNK)
-    forward_traffic = load.traffic(3 * convolved + 8 * keys + 13 * values + 17 * squares + 11 * states)
+    forward_traffic = load.traffic(3 * convolved + 8 * keys + 13 * values + 17 * squares + 18 * states)
     result = Costs(
         forward_traffic=forward_traffic,
         backward_traffic=forward_traffic
-        + load.traffic(9 * convolved + 22 * keys + 20 * values + 30 * squares + 20 * states),
+        + load.traffic(15 * convolved + 22 * keys + 20 * values + 60 * squares + 28 * states),
         forward_launches=4 * steps,
         backward_launches=9 * steps,
     )

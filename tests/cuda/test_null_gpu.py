@@ -144,7 +144,7 @@ def test_a_frozen_tensor_costs_no_product_and_backward_stops_at_the_lowest_that_
     figures = probe(*SMALL, "--n_layer=4", "--compile=False", f"--freeze={frozen}")
     attention, mlp, head = 2 * 256 * (256 + 128), 3 * 256 * 512, 512 * 256
     products = (1 + 3 + 2) * (attention + mlp) + 3 * attention + 2 * mlp + 2 * head
-    assert figures["steps"][1]["matrix_flop"] == 2 * 1024 * products and not faults(figures)
+    assert figures["steps"][1]["matrix_flop"] == 2 * 1024 * products and not figures["steps"][1]["syncs"]
 
 
 def test_no_config_is_left_out():
