@@ -8,7 +8,7 @@ if __name__ == "__main__":
 import json
 from pathlib import Path
 
-from benchmarks import adam, gpu_check, memory, predict, preparation, step, storage
+from benchmarks import adam, gpu_check, memory, models, predict, preparation, step, storage
 from benchmarks.options import Options
 from configure import settings
 from ranks import Ranks
@@ -17,6 +17,7 @@ _MODES = {
     "sweep": step.sweep,
     "adam": adam.run,
     "predict": predict.run,
+    "models": models.run,
     "plan": memory.check_plan,
     "memory": memory.run,
     "disk": storage.run,

@@ -20,6 +20,7 @@ import numpy as np
 import families
 import hub
 import model
+from configure import forks
 from formats import adapter, carried, checksums, reading, tensors
 from formats.arrangement import Arrangement
 from formats.tensors import Stored, dtype_of
@@ -104,7 +105,9 @@ class Folder:
             ) from None
         if self.base.adapter:
             raise Refusal(f"the base of the adapter {self.name} is an adapter too; merge {self.base.name} first")
-        self.config, self.shape, self.arrangement = self.base.config, self.base.shape, self.base.arrangement
+        self.config = self.base.config
+        self.shape = forks.restored(self.base.shape, self.adapter.fields)
+        self.arrangement = self.base.arrangement
         inherited = {name: data for name, data in self.base.files.items() if name not in hub.TOKENIZER_FILES}
         self.files = inherited | hub.read_files(self.tokenizer_path) | self.files
 

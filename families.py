@@ -1,8 +1,10 @@
 """Translates between a Hugging Face config.json and a model's shape. The dense families are here, more in zoo/."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from configure import forks
 from model import GPT
 from refusal import Refusal
 from zoo import configs, gpt_oss, mistral3, quantised, qwen3_5, qwen3_moe
@@ -103,7 +105,7 @@ def _read(config: Config, tensor_names: Collection[str] | None) -> GPT:
         text["tie_word_embeddings"] = not any(name.endswith("lm_head.weight") for name in tensor_names) and (
             config.get("tie_word_embeddings", True) or config.get("text_config", {}).get("tie_word_embeddings")
         )
-    return _FAMILIES[kind].read(text)
+    return forks.restored(_FAMILIES[kind].read(text), config.get(forks.KEY, {}))
 
 
 def arrangement(config: Config) -> dict[str, Any]:
@@ -117,9 +119,14 @@ def text_modules(config: Config) -> str:
     return "model.language_model." if "text_config" in config else "model."
 
 
-def check_trainable(config: Config, name: object) -> None:
-    """What changes the mathematics of training alone."""
+def check_trainable(config: Config, name: object, block_size: int) -> None:
+    """What is not implemented, and matters only to training or to long rows."""
     config = text_of(config)
+    chunks = config.get("dual_chunk_attention_config")
+    if chunks and block_size > (plain := chunks.get("chunk_size", 0) - chunks.get("local_size", 0)):
+        raise Refusal(
+            f"{name}/config.json: dual_chunk_attention_config is not implemented; keep block_size within {plain}"
+        )
     if config.get("attention_dropout"):
         raise Refusal(
             f"{name}/config.json: attention_dropout={config['attention_dropout']} is not implemented; set it to 0 in "
@@ -137,6 +144,14 @@ def sliding_window(config: dict[str, Any]) -> int | None:
 
 
 def write_config(c: GPT, original: dict[str, Any], dtype: str, context: int) -> dict[str, Any]:
+    """All of `c`: in the usual keys, and under one more key whatever those cannot say."""
+    config = _usual_keys(c, {key: value for key, value in original.items() if key != forks.KEY}, dtype, context)
+    as_read_back = replace(read_config(config, "the checkpoint's config"), tie_embeddings=c.tie_embeddings)
+    more = forks.beyond(c, as_read_back)
+    return config | {forks.KEY: more} if more else config
+
+
+def _usual_keys(c: GPT, original: Config, dtype: str, context: int) -> Config:
     """In the form of transformers 4.x, which 5.x reads too; 4.x would silently misread the rotary part of 5.x's."""
     kind = original.get("model_type") or ("qwen3" if c.qk_norm else "qwen2" if c.biases else "llama")
     if kind in _WRAPPERS or not _FAMILIES[kind].in_4x:

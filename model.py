@@ -53,13 +53,13 @@ class GPT:
     length_multiple: ClassVar[int] = 8  # compiled rows are padded to it, or Inductor would compile for both kinds
 
     def block(self, layer: int) -> Unit:
-        window, shapes = self.window(layer), _block_shapes(self, layer)
+        window, shapes = self.window_of(layer), _block_shapes(self, layer)
         template = bound(_block, self, window)
         return block_unit(
             self, layer, shapes, template, before_costs, partial(across_costs, window=window), after_costs
         )
 
-    def window(self, layer: int) -> int:
+    def window_of(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
 
     def norm(self, w: Weights, name: str, x: Tensor) -> Tensor:

@@ -26,21 +26,30 @@ def busy_shares(spans: list[Span], seconds: float) -> dict[str, float]:
     return dict(shares)
 
 
-def bottleneck(busy: dict[str, float], tokens: int, clip_mode: str) -> str:
-    """In one line: what bounds the step, and the setting that would relieve it."""
+def bottleneck(
+    busy: dict[str, float], tokens: int, clip_mode: str, most: float = math.inf, on_disk: bool = False
+) -> str:
+    """In one line: what bounds the step, and the setting that would relieve it. `most` tokens a step would fit."""
     if busy["compute"] >= 0.9:
-        return f"compute is the bottleneck, busy {busy['compute']:.0%} of the step; a larger batch_size may speed it up"
+        return f"compute is the bottleneck, busy {busy['compute']:.0%} of the step"
     # A lane's time does not grow with the tokens. It must fit into the part of compute that it runs beside: forward
-    # is about a quarter, and has half the uploads, and all of Adam under the global clip.
-    stretch = {"upload": 2, "network": 2, "download": 1.4, "adam": 4 if clip_mode == "global" else 1.4}
+    # is about a third, and has half the uploads, and all of Adam under the global clip.
+    stretch = {"upload": 2, "network": 2, "download": 1.5, "adam": 4 if clip_mode == "global" and not on_disk else 1.5}
     need, lane = max((busy[name] * factor, name) for name, factor in stretch.items() if name in busy)
-    enough = math.ceil(tokens * max(need / max(busy["compute"], 1e-3), 2) / 1024)
-    what = {"adam": "Adam", "network": "the network"}.get(lane, "the link")
-    also = ", and clip_mode=running would help" if lane == "adam" and clip_mode == "global" else ""
-    return (
-        f"compute is busy {busy['compute']:.0%} of the step and waits mostly on {what}: about {enough * 1024:,} "
-        f"tokens a step would hide it (raise gradient_accumulation_steps){also}"
-    )
+    start = f"compute is busy {busy['compute']:.0%} of the step"
+    if need < 0.5 * busy["compute"] or busy[lane] < (1 - busy["compute"]) / 2:
+        return f"{start}, and no lane explains the rest: it is overhead, which a larger batch_size thins out"
+    what = {"adam": "the disk" if on_disk else "Adam", "network": "the network"}.get(lane, "the link")
+    enough = 1024 * math.ceil(tokens * max(need / max(busy["compute"], 1e-3), 1.25) / 1024)
+    if enough <= most:
+        advice = f"about {enough:,} tokens a step would hide it (raise step_tokens or gradient_accumulation_steps)"
+    else:
+        advice = f"no step that fits would hide it, and the largest has {most:,} tokens"
+    if lane == "adam" and on_disk:
+        advice += "; state_ram_gb or a faster disk would help"
+    elif lane == "adam" and clip_mode == "global":
+        advice += "; clip_mode=running would help"
+    return f"{start} and waits mostly on {what}: {advice}"
 
 
 class Report:
@@ -99,7 +108,7 @@ class Report:
                 self._log.write(row)
             if self._wandb:
                 with self._warning_of("wandb did not take a line", Exception):  # its errors have no common base
-                    self._wandb.log({key: value if math.isfinite(value) else None for key, value in row.items()})
+                    self._wandb.log(row)
 
     def sync(self) -> None:
         """Before a checkpoint: the lines that it will keep must outlive a power cut too."""
@@ -160,13 +169,13 @@ class Report:
 
     def _advise(self, tokens: int) -> None:
         """Say once if compute is kept waiting."""
-        device = self._run.engine.device
+        s, device = self._run.s, self._run.engine.device
         if self._steps == _PROFILED[0] - 1:
             device.spans = []
         elif self._steps == _PROFILED[-1]:
             seconds = sum(step[0] for step in list(self._recent)[-len(_PROFILED) :])
             if (busy := busy_shares(device.timeline(), seconds))["compute"] < 0.9:
-                self.say(bottleneck(busy, tokens, self._run.s.clip_mode))
+                self.say(bottleneck(busy, tokens, s.clip_mode, self._run.most_tokens, bool(s.state_dir)))
 
     def close(self) -> None:
         self._bar.close()

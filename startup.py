@@ -1,6 +1,7 @@
 """From settings to a running engine, in the order that refuses soonest: model, memory, disk, data, weights."""
 
 import contextlib
+import math
 import secrets
 import sys
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ import families
 import hub
 import model
 import state
-from configure import machine, settings
+from configure import advice, forks, machine, settings
 from configure.plan import Plan, Planner, checkpoint_room
 from configure.settings import SHAPE, Settings, for_run, new_model
 from data import loader, tokenizer
@@ -65,9 +66,9 @@ def find_origin(s: Settings, given: dict[str, Any], latest: Path | None = None) 
         folder = checkpoint.Folder(s.init_from)
         if s.random_init:
             folder.leave_out_all_but_text()
-        origin = Origin(folder.shape, folder)
+        origin = Origin(replace(folder.shape, **forks.chosen(s)), folder)
     if origin.folder and not s.eval_only:
-        families.check_trainable(origin.folder.config, origin.folder.name)
+        families.check_trainable(origin.folder.config, origin.folder.name, s.block_size)
     return replace(origin, shape=for_run(choice.tuned(s, origin.shape, origin.folder), s), ragged=meta.conversations)
 
 
@@ -98,6 +99,7 @@ def _check_continues(s: Settings, given: dict[str, Any], folder: checkpoint.Fold
     if not s.eval_only:
         resuming.check_same_kind_of_run(s, folder, way_out)
     wanted = {name: given[name] for name in SHAPE if given.get(name) is not None and s.init_from == "resume"}
+    wanted |= forks.chosen(s)
     if s.init_from == "scratch":
         wanted = vars(new_model(s, vocabulary))
     for name, value in wanted.items():
@@ -116,13 +118,13 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
         torch.backends.cuda.enable_cudnn_sdp(False)
     with contextlib.ExitStack() as stack:
         scratch = None
-        if s.state_dir and train:
+        if s.state_dir and plan.scratch:
             scratch = Scratch(Path(s.state_dir).expanduser(), plan.scratch // ranks.local_size)
             stack.callback(scratch.close)
         if train:
             cpu_adam.kernel()
         stack.callback(device.close)
-        states = state.allocate(units, device, train, scratch)
+        states = state.allocate(units, device, train, scratch, plan.on_disk)
         if origin.folder and (origin.resumed or not s.random_init):
             origin.folder.load(states, optimizer=origin.resumed and train, ranks=ranks)
             if origin.shape.tuning.rank and not origin.folder.adapter:
@@ -143,8 +145,12 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
         yield engine
 
 
+def planner_of(s: Settings, origin: Origin, ranks: Ranks) -> Planner:
+    return Planner(s, ranks, origin.ragged, loader.row_lengths(s.dataset, s.block_size))
+
+
 def plan_run(s: Settings, origin: Origin, ranks: Ranks, show: bool = True) -> Plan:
-    planner = Planner(s, ranks, origin.ragged, loader.row_lengths(s.dataset, s.block_size))
+    planner = planner_of(s, origin, ranks)
     if show and ranks.rank == 0:
         print(planner.describe(s, origin.shape))
     return planner.check(s, origin.shape)
@@ -161,6 +167,9 @@ def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
         s = settings.complete(Settings(**chosen))
     origin = find_origin(s, given, newest)
     plan = plan_run(s, origin, ranks)
+    most_tokens = planner_of(s, origin, ranks).most_tokens(s, origin.shape) if s.on_gpu or s.state_dir else math.inf
+    for warning in advice.warnings(s, given, origin.shape, origin.resumed):
+        _say(f"warning: {warning}", ranks)
     if s.lora_rank and s.save and not s.dry_run and not s.eval_only:
         _check_base_will_stay(s, origin)
     if s.dry_run:
@@ -194,7 +203,9 @@ def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
         if origin.folder and origin.shape.tuning.rank:
             files, arrangement = _for_adapters(origin.folder, origin.shape, files)
             record["adapter_alpha"] = origin.shape.tuning.alpha
-        yield Run(s, origin.shape, engine, train, val, out, progress, origin.resumed, files, record, arrangement)
+        yield Run(
+            s, origin.shape, engine, train, val, out, progress, origin.resumed, files, record, arrangement, most_tokens
+        )
         engine.drain()
     ranks.close()
 
@@ -214,7 +225,9 @@ def _check_base_will_stay(s: Settings, origin: Origin) -> None:
 def _for_adapters(source: checkpoint.Folder, shape: model.GPT, files: hub.Files) -> tuple[hub.Files, Arrangement]:
     base, body = source.base, families.text_modules(source.config)
     name = base.name if base.commit else str(base.path)
-    theirs = adapter.files(shape.tuning, model.units(shape), body, name, base.commit, source.base_checksum)
+    theirs = adapter.files(
+        shape.tuning, model.units(shape), body, name, base.commit, source.base_checksum, forks.beyond(shape, base.shape)
+    )
     return {name: data for name, data in files.items() if name != "config.json"} | theirs, Arrangement.for_adapter(body)
 
 

@@ -5,7 +5,7 @@ and lo is the low half read as signed, so b = (hi << 16) + lo exactly. hi goes t
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -128,10 +128,20 @@ def cold_bytes(dtype: torch.dtype) -> int:
     return 12 - dtype.itemsize
 
 
-def allocate(units: list[Unit], device: Device, train: bool = True, scratch: Scratch | None = None) -> States:
-    """A state for each part of each unit."""
+def allocate(
+    units: list[Unit],
+    device: Device,
+    train: bool = True,
+    scratch: Scratch | None = None,
+    on_disk: Container[str] | None = None,
+) -> States:
+    """A state for each part of each unit. `scratch` takes those that `on_disk` names, or else all."""
     parts = {part.name: part for unit in units for part in unit.parts()}
-    return {name: HostState(part, device, train and bool(part.trained), scratch) for name, part in parts.items()}
+    states = {}
+    for name, part in parts.items():
+        its_scratch = scratch if on_disk is None or name in on_disk else None
+        states[name] = HostState(part, device, train and bool(part.trained), its_scratch)
+    return states
 
 
 def each_block(

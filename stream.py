@@ -183,6 +183,11 @@ class Engine:
         self._lanes.close()
 
     @property
+    def grad_norms(self) -> dict[str, float]:
+        """Of each unit in the last step, before clipping."""
+        return self._gradients.norms
+
+    @property
     def shares(self) -> dict[str, float]:
         """Each unit's share of the last step's squared norm, which the running clip goes by."""
         return self._gradients.shares

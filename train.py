@@ -45,8 +45,8 @@ def train_step(s: Settings, shape: model.GPT, engine: Engine, data: Split, done:
     rows = data.take(first_row, rows_in_step(s, data, first_row), s.seed)
     adamw = AdamW(lr, s.beta1, s.beta2, weight_decay=s.weight_decay)
     step = engine.step(micro_batches(s, shape, engine, data, rows), rows.targets, adamw, key=(s.seed, done))
-    flops = sum(row_flop(shape, len(x)) for x, _ in rows.rows)
-    return {"iter": done + 1, **step._asdict(), "lr": lr, "tokens": rows.tokens, **engine.figures, "flops": flops}
+    row = {"iter": done + 1, **step._asdict(), "lr": lr, "tokens": rows.tokens, **engine.figures}
+    return row | {"flops": sum(row_flop(shape, len(x)) for x, _ in rows.rows)}
 
 
 def _evaluate(run: Run, val: Split) -> float:

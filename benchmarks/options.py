@@ -15,6 +15,7 @@ class Options(Settings):
     sweep       the step against tokens a step, depth and width
     adam        the Adam kernel, beside torch's fused AdamW and a bare pass over the same memory
     predict     the step on a named machine or on your own, from stated rates
+    models      the same for four published models, in full and with adapters
     plan        the plan's device memory against the real step on tensors without storage
     memory      measured memory against depth and against context
     disk        save, load, resume and state_dir, beside the disk's own rate

@@ -62,3 +62,20 @@ def draw_sweep(sweeps: dict[str, list[dict[str, Any]]], title: str, path: str) -
     figure.axes[-1].legend(loc="lower right", fontsize=8)
     figure.suptitle(title, size=10)
     figure.savefig(path)
+
+
+def draw_throughput(curves: dict[str, dict[str, list[tuple[int, float]]]], title: str, path: str) -> None:
+    """Tokens a day against tokens a step, with a panel for each way of training and a line for each model."""
+    figure = _figure(10, 3.4)
+    for axes, (kind, models) in zip(figure.subplots(1, len(curves), sharey=True), curves.items()):
+        for name, points in models.items():
+            steps = [tokens for tokens, _ in points]
+            axes.plot(steps, [rate / 1e6 for _, rate in points], "o-", label=name, markersize=4)
+        axes.set(xscale="log", xlabel="tokens a step", xticks=steps, xticklabels=[f"{n // 1024}k" for n in steps])
+        axes.set_title(kind, size=10)
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+    figure.axes[0].set(ylabel="million tokens a day", ylim=(0, None))
+    figure.axes[0].legend(fontsize=8)
+    figure.suptitle(title, size=10)
+    figure.savefig(path)

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import adam, storage
 from benchmarks.options import Options
-from benchmarks.predict import ADAM_BYTES
+from configure.rates import ADAM_BYTES
 from device import Device, wait
 
 

@@ -28,12 +28,21 @@ from device import Device
 from ranks import Ranks
 from refusal import Refusal, nearest
 from report import bottleneck, busy_shares
-from startup import find_origin, open_engine, plan_run
+from runs.run import rows_in_step
+from startup import find_origin, open_engine, plan_run, planner_of
 from train import train_step
 
 # Bytes a parameter that each baseline needs at the least, on the device and on the host.
 _BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "serial": (0, 12), "transformers": (16, 0)}
 _BASELINES |= dict.fromkeys(("deepspeed", "deepspeed-checkpointed"), (0, 16))
+_MEANINGS = {
+    "resident": "the same templates with all weights on the device, and torch's fused AdamW",
+    "checkpointed": "resident, with activation checkpointing of every block",
+    "serial": "nanomega with its overlap turned off",
+    "deepspeed": "the same templates under ZeRO-3, with the optimizer offloaded",
+    "deepspeed-checkpointed": "that, with activation checkpointing of every block",
+    "transformers": "transformers' own model, resident, with fused AdamW; through peft for adapters",
+}
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first part of a name to match counts; other cards get no MFU.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100 80GB HBM3": 989, "H200": 989, "A100": 312}
 _PEAKS |= {"GeForce RTX 4090": 165}
@@ -81,7 +90,7 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
             trainer = stack.enter_context(open_engine(o, origin, plan_run(o, origin, device.ranks, False), device))
         else:
             trainer = _baseline(o, name, c, device)
-        done = 0
+        done = first_row = 0
         while True:
             rows, started = [], 0.0
             # An untimed step fills the pipeline, and its updates run in the timed ones. A new process takes one more,
@@ -89,7 +98,8 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
             for i in range(-1 if done else -2, o.steps):
                 if i == 0:
                     device.spans, started = [], time.perf_counter()
-                rows.append(train_step(o, c, trainer, data, done, done * o.rows))
+                rows.append(train_step(o, c, trainer, data, done, first_row))
+                first_row += rows_in_step(o, data, first_row)
                 done += 1
             seconds, spans = time.perf_counter() - started, device.timeline()
             if streams:
@@ -147,6 +157,7 @@ def race(entries: dict[str, tuple[Options, str]], rounds: int) -> dict[str, dict
 def run(o: Options) -> dict[str, Any]:
     origin = find_origin(o, {})
     plan_run(o, origin, Ranks(), show=False)
+    most = planner_of(o, origin, Ranks()).most_tokens(o, origin.shape)
     results = race({name: (o, name) for name in _contestants(o)}, o.rounds)
     ours = results["nanomega"]
     if "failed" in ours:
@@ -157,7 +168,7 @@ def run(o: Options) -> dict[str, Any]:
     print(
         title,
         f"{'':23}{'s/step (least-most)':25}{'tokens/s':>9}{'TFLOP/s':>9}{'MFU':>5}"
-        f"{'host':>10}{'device':>10}  nanomega's speed over it",
+        f"{'host':>10}{'device':>10}  nanomega's speed / its speed",
         sep="\n",
     )
     for name, r in results.items():
@@ -173,8 +184,15 @@ def run(o: Options) -> dict[str, Any]:
             f"{on_device:>10}  {r['speedup']:.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
         )
         del r["spans"]
-    verdict = bottleneck(ours["busy"], int(ours["tokens"]), o.clip_mode)
-    print("busy: " + ", ".join(f"{lane} {share:.0%}" for lane, share in ours["busy"].items()), verdict, sep="\n")
+    verdict = bottleneck(ours["busy"], int(ours["tokens"]), o.clip_mode, most, bool(o.state_dir))
+    print(*(f"{name:23}{_MEANINGS[name]}" for name in results if name in _MEANINGS), sep="\n")
+    print("a ratio above 1 means that nanomega is faster; it is the median over turns, with the least and the most")
+    print(
+        "nanomega's lanes, busy for this share of its step: "
+        + ", ".join(f"{lane} {share:.0%}" for lane, share in ours["busy"].items()),
+        verdict,
+        sep="\n",
+    )
     if o.trace:
         pictures.write_trace(spans, o.trace)
     if o.plot:

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 
 import model
+from configure.rates import size
 from configure.settings import Settings
 from disk import BUFFER_BYTES
 from engine.records import LEAST_REAL, RING, padded_length
@@ -31,68 +32,133 @@ def _most_in_a_step(s: Settings, longest: int, multiple: int, lengths: np.ndarra
     return int(s.step_tokens * rounding / LEAST_REAL)
 
 
+def trained_parameters(c: model.GPT) -> int:
+    return sum(size(unit.trained) for unit in {unit.name: unit for unit in model.units(c)}.values())
+
+
+def _weight_bytes(s: Settings, c: model.GPT) -> int:
+    """In a checkpoint. Adapters are saved in fp32, and without their base."""
+    return 4 * trained_parameters(c) if c.tuning.rank else s.torch_dtype.itemsize * model.parameters(c)
+
+
+def checkpoint_bytes(s: Settings, c: model.GPT) -> int:
+    optimizer = trained_parameters(c) * (8 if c.tuning.rank else cold_bytes(s.torch_dtype))
+    return _weight_bytes(s, c) + optimizer * s.save_optimizer
+
+
+def older_weights(s: Settings) -> int:
+    """How many checkpoints stay beside the last, as weights alone."""
+    return s.keep_checkpoints - 1 + (not s.always_save_checkpoint)
+
+
+def checkpoint_room(s: Settings, c: model.GPT) -> int:
+    """Disk for the last checkpoint, the one being written, and the older weights that stay."""
+    return 2 * checkpoint_bytes(s, c) + older_weights(s) * _weight_bytes(s, c)
+
+
+def _beyond_ram(states: dict[str, int], room: float) -> frozenset[str]:
+    """The states that go to disk. Those that stay are spread among them, which keeps the disk busy."""
+    share, credit, on_disk = room / max(1, sum(states.values())), 0.0, set()
+    for name, nbytes in states.items():
+        credit += share * nbytes
+        if credit >= nbytes:
+            credit -= nbytes
+        else:
+            on_disk.add(name)
+    return frozenset(on_disk)
+
+
 class Needs:
     """On the device they are one rank's, and on the host those of all the ranks there."""
 
     def __init__(
         self, s: Settings, c: model.GPT, ranks: Ranks, ragged: bool, lengths: np.ndarray | None = None
     ) -> None:
-        self.s, self._ranks = s, ranks
-        self._units = model.units(c)
-        sizes = {part.name: Layout(part.shapes, ranks.size).size for unit in self._units for part in unit.parts()}
-        self._trained = {unit.name: sizes[unit.name] for unit in self._units if unit.trained and s.trains}
-        self._slot = max(sum(sizes[part.name] for part in unit.parts()) for unit in self._units)
-        self._largest_trained = max(self._trained.values(), default=0)
-        self._parameters = ranks.local_size * sum(sizes.values()) // ranks.size
-        self._trained_parameters = ranks.local_size * sum(self._trained.values()) // ranks.size
-        self.optimizer = self._trained_parameters * cold_bytes(s.torch_dtype)
+        self.s, self.units = s, model.units(c)
+        self._ranks, self._lengths = ranks, lengths
+        self._count_state()
 
         multiple = c.length_multiple if ragged and s.compile else 1
         length = padded_length(s.block_size if lengths is None else int(lengths.max()), multiple)
         tokens = _most_in_a_step(s, length, multiple, lengths) if ragged else s.rows * length
         micro_batch = min(tokens, s.batch_size * padded_length(s.block_size, multiple))
         self._load = Load(micro_batch, length, s.torch_dtype.itemsize, bool(s.compile))
-        self.chunk = min(self._load.tokens, head_chunk(s, c))
-        self._costs = [unit.costs(self._load) for unit in self._units[:-1]]
-        self.blocks = self._costs[max(1, lowest_trained(self._units)) :]  # those that backward passes through
+        self.chunk = min(micro_batch, head_chunk(s, c))
+        self._costs = [unit.costs(self._load) for unit in self.units[:-1]]
+        self.blocks = self._costs[max(1, lowest_trained(self.units)) :]  # those that backward passes through
 
         # Conversations make uneven micro-batches, so a rank may get up to one more than its share.
         uneven = ragged and ranks.size > 1
-        self.micro_batches = math.ceil(tokens / micro_batch / ranks.size) + uneven
-        self._one_input = self._load.tokens * c.n_embd * self._load.itemsize
-        self.inputs = self.micro_batches * self._one_input  # of one block
-        self.evaluated_inputs = min(2 * self.micro_batches, s.eval_iters + uneven) * self._one_input
+        self._micro_batches = math.ceil(tokens / micro_batch / ranks.size) + uneven
+        self._one_input = self._load.size(c.n_embd)
+        self.inputs = self._micro_batches * self._one_input  # of one block
+        self.evaluated_inputs = min(2 * self._micro_batches, s.eval_iters + uneven) * self._one_input
+
+    def _count_state(self) -> None:
+        s, ranks = self.s, self._ranks
+        sizes = {part.name: Layout(part.shapes, ranks.size).size for unit in self.units for part in unit.parts()}
+        self._slot = max(sum(sizes[part.name] for part in unit.parts()) for unit in self.units)
+        self._trained_sizes = {unit.name: sizes[unit.name] for unit in self.units if unit.trained and s.trains}
+        self._largest_trained = max(self._trained_sizes.values(), default=0)
+        # What follows is this host's share.
+        self.parameters = ranks.local_size * sum(sizes.values()) // ranks.size
+        self.trained = {name: ranks.local_size * n // ranks.size for name, n in self._trained_sizes.items()}
+        optimizer = {name: n * cold_bytes(s.torch_dtype) for name, n in self.trained.items()}
+        self.on_disk = _beyond_ram(optimizer, s.state_ram_gb * 1e9) if s.state_dir else frozenset()
+        self.scratch = sum(optimizer[name] for name in self.on_disk)
+        self._optimizer_in_ram = sum(optimizer.values()) - self.scratch
+
+    @property
+    def typical_tokens(self) -> int:
+        """Real ones in a step."""
+        if self._lengths is None:
+            return self.s.rows * self.s.block_size
+        return self.s.step_tokens or int(self.s.rows * self._lengths.mean())
+
+    def typical_load(self) -> tuple[Load, float]:
+        """A micro-batch, and how many of them a step has."""
+        if self._lengths is None:
+            return self._load, self.typical_tokens / self._load.tokens
+        padded = self.typical_tokens / LEAST_REAL
+        length = int(np.square(self._lengths, dtype=float).sum() / self._lengths.sum())  # of a typical token's row
+        load = self._load._replace(tokens=int(min(padded, self._load.tokens)), length=length)
+        return load, padded / load.tokens
 
     def kept(self, blocks: int) -> int:
         """By the graphs of that many of the last blocks."""
-        return self.micro_batches * sum(costs.kept(self._load) for costs in self.blocks[len(self.blocks) - blocks :])
+        return self._micro_batches * sum(costs.kept(self._load) for costs in self.blocks[len(self.blocks) - blocks :])
 
     def waiting(self, roomy: bool) -> list[int]:
         """For each block, what a recompute starts from."""
         remembered = [costs.remembered + roomy * costs.remembered_if_roomy for costs in self.blocks]
-        return [self.inputs + self.micro_batches * more for more in remembered]
+        return [self.inputs + self._micro_batches * more for more in remembered]
 
     def fixed_on_device(self, roomy: bool, keeping: bool) -> dict[str, int]:
-        e, tokens = self._load.itemsize, self.micro_batches * self._load.tokens
-        head = self._units[-1].costs(self._load._replace(tokens=self.chunk))
-        parts = {"weight slots": 2 * e * self._slot}
-        working = max(costs.forward_scratch for costs in (*self._costs, head))
+        e, ids = self._load.itemsize, _TOKEN_BYTES * self._micro_batches * self._load.tokens
+        head = self.units[-1].costs(self._load._replace(tokens=self.chunk))
+        slots = {"weight slots": 2 * e * self._slot}
+        in_forward = max(costs.forward_scratch for costs in (*self._costs, head))
         if not self.s.trains:
-            return parts | {"working": working + 2 * _TOKEN_BYTES * tokens}
+            return slots | {"working": in_forward + 2 * ids}
         # The plan counts a block's kept graph, or its remembered attention, under another heading.
         blocks = [c.working - (c.kept(self._load) if keeping else roomy * c.remembered_if_roomy) for c in self.blocks]
-        working = max(working, self._costs[0].working, *blocks, head.working + self._one_input)
-        visits = Counter(unit.name for unit in self._units)
-        shared = sum(size for name, size in self._trained.items() if visits[name] > 1)
-        rounded = e * self._largest_trained // self._ranks.size if e < 4 else 0  # a gradient on its way down
-        sums = 4 * (2 * self._largest_trained + shared) + rounded
-        return parts | {"working": working + _TOKEN_BYTES * tokens, "gradient sums": sums}
+        working = max(in_forward, self._costs[0].working, *blocks, head.working + self._one_input)
+        visits = Counter(unit.name for unit in self.units)
+        shared = sum(n for name, n in self._trained_sizes.items() if visits[name] > 1)
+        on_its_way_down = e * self._largest_trained // self._ranks.size if e < 4 else 0
+        return slots | {
+            "working": working + ids,
+            "gradient sums": 4 * (2 * self._largest_trained + shared) + on_its_way_down,
+        }
 
     def fixed_on_host(self) -> dict[str, int]:
-        s, e, local = self.s, self._load.itemsize, self._ranks.local_size
-        parts = {"weights": e * self._parameters}
-        if not s.trains:
-            return parts
-        parts |= {"disk buffers": local * BUFFER_BYTES} if s.state_dir else {"optimizer": self.optimizer}
-        ring = local * RING * self._largest_trained // self._ranks.size
-        return parts | {"gradients": e * (self._trained_parameters if s.keeps_gradients else ring)}
+        e = self._load.itemsize
+        gradients = (
+            sum(self.trained.values()) if self.s.keeps_gradients else RING * max(self.trained.values(), default=0)
+        )
+        return {
+            "weights": e * self.parameters,
+            "optimizer": self._optimizer_in_ram,
+            "disk buffers": self._ranks.local_size * BUFFER_BYTES if self.on_disk else 0,
+            "gradients": e * gradients,
+        }

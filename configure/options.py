@@ -93,6 +93,10 @@ def _checked(kind: type, name: str, given: Any, where: str = "") -> Any:
         value = _TRUTH.get(value.lower()) if hint is bool else _number(value)
     if hint in (int, float) and type(value) in (int, float):
         value = hint(value) if math.isfinite(value) and (hint is float or value == int(value)) else None
+    if hint not in _KINDS:  # a fork's own type, such as a tuple
+        if not where:
+            raise Refusal(f"{name} can be set only in a config file")
+        return value
     if type(value) is not hint:
         raise Refusal(f"{where}{name} must be {_KINDS[hint]}, not {given!r}")
     least, below = fields[name].metadata["least"], fields[name].metadata["below"]

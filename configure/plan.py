@@ -1,8 +1,8 @@
-"""The memory plan: what a run will hold on the host and on the device, worked out before anything is allocated."""
+"""The plan: what a run will hold on the host and on the device, worked out before anything is allocated."""
 
 import bisect
-import math
-from collections.abc import Iterator
+import re
+import textwrap
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,15 +10,19 @@ import numpy as np
 import torch
 
 import model
-from configure import machine
-from configure.needs import Needs
+from configure import advice, machine, rates
+from configure.needs import Needs, checkpoint_bytes, checkpoint_room, older_weights, trained_parameters
+from configure.rates import MACHINES, Rates
 from configure.settings import Settings, for_run
 from ranks import Ranks
 from refusal import Refusal
 
+__all__ = ["RESERVE", "Plan", "Planner", "checkpoint_room", "count", "gb"]
+
 RESERVE = "reserve"  # the part that is no tensor: the runtime, the CUDA context and fragmentation
 # Beside kept activations, this share of their size stays free. RAM has other users, and malloc gives little back.
 _KEPT_MARGIN_ON_GPU, _KEPT_MARGIN_IN_RAM = 0.05, 1.0
+_CARDS = {"GH200": "GH200", "H200": "H200", "H100 80GB HBM3": "H100", "RTX 4090": "RTX4090"}  # by a part of the name
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Plan:
     scratch: int  # bytes in state_dir, for all the ranks on this host
     keep: int = 0  # blocks that keep their activations
     roomy: bool = False  # blocks remember what is large but slow to recompute
+    on_disk: frozenset[str] = frozenset()  # the units whose optimizer state is in state_dir
 
     @property
     def keep_bytes(self) -> int:
@@ -56,13 +61,21 @@ def count(n: int) -> str:
     return f"{n / 1e9:.2f}B" if n >= 1e9 else f"{n / 1e6:.2f}M"
 
 
+def _duration(seconds: float) -> str:
+    unit, length = next(
+        pair for pair in (("days", 86400), ("hours", 3600), ("minutes", 60), ("s", 0)) if seconds >= 2 * pair[1]
+    )
+    return f"{seconds / (length or 1):,.1f} {unit}"
+
+
 class Planner:
-    """Plans for one machine. `ragged` says that the rows differ in length."""
+    """Plans for one machine. `ragged` says that the rows differ in length; `lengths` are theirs, if known."""
 
     def __init__(self, s: Settings, ranks: Ranks, ragged: bool = False, lengths: np.ndarray | None = None) -> None:
         self._ranks, self._ragged, self._lengths = ranks, ragged, lengths
         self._host_free = machine.free_memory() if s.host_memory_gb is None else int(s.host_memory_gb * 1e9)
         self._device_free = None if s.gpu_memory_gb is None else int(s.gpu_memory_gb * 1e9)
+        self._card = None  # its name among the MACHINES
         if s.on_gpu and self._device_free is None:
             if s.device != "cuda" and ranks.local_size > 1:
                 raise Refusal(f"device={s.device} would put {ranks.local_size} ranks on one GPU; use --device=cuda")
@@ -70,13 +83,41 @@ class Planner:
             if index >= (present := torch.cuda.device_count()):
                 raise Refusal(f"{ranks.local_size} ranks on this host, but only {present} CUDA devices")
             self._device_free = torch.cuda.mem_get_info(index)[0]
+            self._card = next(
+                (card for part, card in _CARDS.items() if part in torch.cuda.get_device_name(index)), None
+            )
+        elif s.on_gpu and s.dry_run:
+            self._card = next((name for name, card in MACHINES.items() if card.memory_gb == s.gpu_memory_gb), None)
+
+    def needs(self, s: Settings, c: model.GPT) -> Needs:
+        return Needs(s, for_run(c, s), self._ranks, self._ragged, self._lengths)
 
     def plan(self, s: Settings, c: model.GPT) -> Plan:
         """The fastest that fits, or else the leanest."""
-        needs = Needs(s, for_run(c, s), self._ranks, self._ragged, self._lengths)
-        if not s.trains:
+        return self._fit(self.needs(s, c))
+
+    def check(self, s: Settings, c: model.GPT) -> Plan:
+        """The plan, if it fits."""
+        p = self.plan(s, c)
+        if not p.lacks():
+            return p
+        lacks = " and ".join(f"{gb(n)} of {where} memory" for where, n in p.lacks().items())
+        ways = advice.ways_to_fit(s, c, self._speed, lambda s: self._spare_ram(self.plan(s, c)))
+        raise Refusal(f"this run does not fit: it lacks {lacks}. It would fit with {', or with '.join(ways)}")
+
+    def most_tokens(self, s: Settings, c: model.GPT) -> int:
+        """The largest step that fits, of whole micro-batches."""
+
+        def too_many(micro_batches: int) -> bool:
+            larger = replace(s, gradient_accumulation_steps=micro_batches, step_tokens=None, recompute="all")
+            return bool(self.plan(larger, c).lacks())
+
+        return bisect.bisect(range(1, 2**20), False, key=too_many) * s.batch_size * s.block_size
+
+    def _fit(self, needs: Needs) -> Plan:
+        if not needs.s.trains:
             return self._with(needs)
-        if s.recompute == "auto":
+        if needs.s.recompute == "auto":
             for roomy in (True, False):
                 plan = self._spilling(needs, roomy)
                 if not plan.lacks():
@@ -94,10 +135,12 @@ class Planner:
 
         def too_many(keep: int) -> bool:
             trial = self._with(needs, plan.roomy, keep=keep)
-            margin = trial.keep_bytes * (_KEPT_MARGIN_ON_GPU if needs.s.on_gpu else _KEPT_MARGIN_IN_RAM)
-            host_free = trial.host_free - (0 if needs.s.on_gpu else margin)
-            device_free = trial.device_free and int(trial.device_free - margin)
-            return bool(replace(trial, host_free=int(host_free), device_free=device_free).lacks())
+            if needs.s.on_gpu and trial.device_free:
+                return bool(
+                    replace(trial, device_free=trial.device_free - int(_KEPT_MARGIN_ON_GPU * trial.keep_bytes)).lacks()
+                )
+            margin = _KEPT_MARGIN_IN_RAM * trial.keep_bytes * self._ranks.local_size
+            return bool(replace(trial, host_free=trial.host_free - int(margin)).lacks())
 
         keep = 0 if plan.spill else bisect.bisect(range(1, len(needs.blocks) + 1), False, key=too_many)
         return self._with(needs, plan.roomy, keep=keep) if keep else plan
@@ -106,13 +149,13 @@ class Planner:
         s, local = needs.s, self._ranks.local_size
         waiting = needs.waiting(roomy)
         device = needs.fixed_on_device(roomy, keeping=keep > 0)
-        if not s.trains:
-            device["inputs"] = needs.evaluated_inputs
-        else:
+        if s.trains:
             # The head's inputs become the gradients. With any spilled, one more block's are on their way.
             on_device = waiting[min(spill, len(waiting) - 2) if spill else 0 : len(waiting) - keep]
             device["saved inputs"] = (1 + keep) * needs.inputs + sum(on_device)
             device["kept activations"] = needs.kept(keep)
+        else:
+            device["inputs"] = needs.evaluated_inputs
         context = 10**9 * (1 + (self._ranks.size > 1))  # NCCL has buffers of its own
         device[RESERVE] = context + sum(device.values()) // 20 if s.on_gpu else 0
 
@@ -122,119 +165,107 @@ class Planner:
         if not s.on_gpu:
             host["compute"] = local * sum(device.values())
         host[RESERVE] = local * (4 * 10**9 if s.on_gpu else 5 * 10**8 + sum(device.values()) // 4)
-        scratch = needs.optimizer if s.state_dir else 0
-        return Plan(
-            host, device, self._host_free, self._device_free, spill, spill_size, needs.chunk, scratch, keep, roomy
-        )
+        choices: dict[str, Any] = dict(spill=spill, spill_size=spill_size, chunk=needs.chunk, keep=keep, roomy=roomy)
+        choices |= dict(scratch=needs.scratch, on_disk=needs.on_disk)
+        return Plan(host, device, self._host_free, self._device_free, **choices)
+
+    def _spare_ram(self, p: Plan) -> int:
+        return p.host_free - sum(p.host.values())
+
+    def _speed(self, s: Settings, c: model.GPT) -> float | None:
+        """Tokens a second, for comparing settings; None if they do not fit. An unknown card is taken for an H100."""
+        needs = self.needs(s, c)
+        p = self._fit(needs)
+        return None if p.lacks() else needs.typical_tokens / self._seconds(needs, p, MACHINES[self._card or "H100"])
+
+    def _seconds(self, needs: Needs, p: Plan, card: Rates) -> float:
+        """Of a step, predicted: each pass takes as long as its slowest lane."""
+        load, micro_batches = needs.typical_load()
+        passes = rates.compute_seconds(needs.units, load, card, p.chunk, p.keep, p.roomy)
+        forward, backward = (micro_batches * sum(seconds) / self._ranks.size for seconds in passes)
+        link = rates.link_seconds(needs.parameters / self._ranks.local_size + p.spill * p.spill_size, card)
+        adam = sum(rates.adam_seconds(n, name in p.on_disk, card) for name, n in needs.trained.items())
+        if needs.s.keeps_gradients:
+            return max(forward, link, adam) + max(backward, link)
+        return max(forward, link) + max(backward, link, adam)
 
     def _tokens_that_keep_all(self, s: Settings, c: model.GPT, blocks: int) -> int:
         """The largest step at which every block would keep its activations."""
 
         def with_rows(rows: int) -> Settings:
             batch_size = min(rows, s.batch_size)
-            return replace(s, batch_size=batch_size, gradient_accumulation_steps=rows // batch_size, recompute="auto")
+            step = {"batch_size": batch_size, "gradient_accumulation_steps": rows // batch_size}
+            return replace(s, **step, step_tokens=None, recompute="auto")  # type: ignore[arg-type]
 
         rows = bisect.bisect(range(1, 2**20), False, key=lambda rows: self.plan(with_rows(rows), c).keep < blocks)
         return rows and with_rows(rows).rows * s.block_size
 
     def describe(self, s: Settings, c: model.GPT) -> str:
-        p, n, micro = self.plan(s, c), model.parameters(c), s.batch_size * s.block_size
-
-        def too_many(steps: int) -> bool:
-            return bool(self.plan(replace(s, gradient_accumulation_steps=steps, recompute="all"), c).lacks())
-
-        def parts(by_part: dict[str, int], free: int | None) -> str:
-            listed = ", ".join(f"{name} {gb(size)}" for name, size in by_part.items() if size)
-            return f"{gb(sum(by_part.values()))}{', within host' if free is None else f' of {gb(free)}'}: {listed}"
-
-        most = bisect.bisect(range(1, 2**20), False, key=too_many) * micro
+        needs = self.needs(s, c)
+        p = self._fit(needs)
         rows = {
-            "model": f"{count(n)} parameters: {c.n_layer} layers of width {c.n_embd}, {s.dtype} on {s.device}"
-            + (f", over {self._ranks.size} ranks" if self._ranks.size > 1 else ""),
-            "host": parts(p.host, p.host_free),
-            "device": parts(p.device, p.device_free),
-            "step": f"{s.rows * s.block_size:,} tokens ({s.gradient_accumulation_steps} x {s.batch_size} x "
-            f"{s.block_size}); at most {most:,} would fit",
+            "model": self._model_row(s, c),
+            "host": _parts(p.host, p.host_free),
+            "device": _parts(p.device, p.device_free),
         }
-        blocks = len(Needs(s, c, self._ranks, self._ragged).blocks)
         if s.trains:
-            enough = self._tokens_that_keep_all(s, c, blocks)
-            rows["keep"] = f"{p.keep} of {blocks} blocks keep their activations, and backward recomputes the others; "
-            rows["keep"] += (
-                f"all would at up to {enough:,} tokens a step" if enough else "no step is small enough for all"
-            )
-        if (trained := trained_parameters(c)) < n:
-            rows["trained"] = f"{count(trained)} parameters{' in adapters' * bool(c.tuning.rank)}; the rest are frozen"
+            rows |= self._training_rows(needs, p, c)
+        if s.save and not s.eval_only:
+            room, one = gb(checkpoint_room(s, c)), gb(checkpoint_bytes(s, c))
+            rows["disk"] = f"{room} in {s.out_dir}: a checkpoint is {one}, and saving needs two"
+            if older_weights(s):
+                rows["disk"] += f"; the weights of {older_weights(s)} more stay"
+        if p.scratch:
+            rows["scratch"] = self._scratch_row(s, p)
+        return "\n".join(_wrapped(name, text) for name, text in rows.items())
+
+    def _model_row(self, s: Settings, c: model.GPT) -> str:
+        n, trained = model.parameters(c), trained_parameters(c)
+        text = f"{count(n)} parameters: {c.n_layer} layers of width {c.n_embd}, {s.dtype} on {s.device}"
+        if self._ranks.size > 1:
+            text += f", over {self._ranks.size} ranks"
+        if trained < n:
+            text += f"; {count(trained)}{' in adapters' * bool(c.tuning.rank)} train, and the rest are frozen"
+        return text
+
+    def _training_rows(self, needs: Needs, p: Plan, c: model.GPT) -> dict[str, str]:
+        s, blocks = needs.s, len(needs.blocks)
+        shape = f"{s.micro_batches} x {s.batch_size} x {s.block_size}"
+        if self._lengths is not None:
+            shape = f"conversations of {self._lengths.mean():,.0f} tokens on average"
+        rows = {"step": f"{needs.typical_tokens:,} tokens ({shape}); at most {self.most_tokens(s, c):,} would fit"}
+        enough = self._tokens_that_keep_all(s, c, blocks)
+        rows["keep"] = f"{p.keep} of {blocks} blocks keep their activations; "
+        rows["keep"] += f"all would at up to {enough:,} tokens a step" if enough else "no step is small enough for all"
         if p.spill:
             rows["spill"] = f"the inputs of the first {p.spill} of {blocks} blocks wait for backward on the host"
-        if s.save and not s.eval_only:
-            room = gb(checkpoint_room(s, c))
-            rows["disk"] = f"{room} in {s.out_dir}: a checkpoint is {gb(_checkpoint_bytes(s, c))}, and saving needs two"
-            if _older_weights(s):
-                rows["disk"] += f"; the weights of {_older_weights(s)} more stay, at {gb(_weight_bytes(s, c))}"
-        if p.scratch:
-            rows["scratch"] = (
-                f"{gb(p.scratch)} in {s.state_dir}, read and written every step: about {2 * p.scratch / 5e9:,.0f} s a "
-                f"step at 5 GB/s (predicted), and {1000 * p.scratch / 1e12:,.1f} TB of drive wear in 1,000 steps"
-            )
-        return "\n".join(f"{name:8}{text}" for name, text in rows.items())
+        length = f"{s.max_iters:,} steps" if s.epochs is None else f"{s.epochs:g} epochs"
+        rows["run"] = f"{length} on {s.dataset}, at a learning rate of {s.learning_rate:g}"
+        if self._card and s.dtype == "bfloat16" and not p.lacks():
+            seconds = self._seconds(needs, p, MACHINES[self._card])
+            rows["time"] = f"{_duration(seconds)} a step"
+            rows["time"] += f", {_duration(seconds * s.max_iters)} in all" if s.epochs is None else ""
+            rows["time"] += f" (predicted for an {self._card})"
+        return rows
 
-    def check(self, s: Settings, c: model.GPT) -> Plan:
-        """The plan, if it fits."""
-        p = self.plan(s, c)
-        if not p.lacks():
-            return p
-        lacks = " and ".join(f"{gb(n)} of {where} memory" for where, n in p.lacks().items())
-        fits = [
-            " ".join(f"--{name}={value}" for name, value in change.items())
-            for change in self._remedies(s, c)
-            if not self.plan(replace(s, **change), c).lacks()
-        ]
-        depths = range(1, c.n_layer)
-        layers = bisect.bisect(depths, False, key=lambda n: bool(self.plan(s, replace(c, n_layer=n)).lacks()))
-        adapters = replace(s, lora_rank=16)
-        if s.init_from != "scratch" and s.trains and not s.lora_rank and not self.plan(adapters, c).lacks():
-            fits.insert(1, "--lora_rank=16")
-        ways = [*fits[:3], f"a smaller model{f' (--n_layer={layers})' if layers else ''}"]
-        raise Refusal(f"this run does not fit: it lacks {lacks}. It would fit with {', or with '.join(ways)}")
-
-    def _remedies(self, s: Settings, c: model.GPT) -> Iterator[dict[str, Any]]:
-        """Changes to try, the mildest first."""
-        running = {"clip_mode": "running"} if s.keeps_gradients else {}
-        for state in ({}, running, running | {"state_dir": "FOLDER"}):
-            for halvings in range((s.rows * s.block_size).bit_length()):
-                smaller: dict[str, Any] = {}
-                left = halvings
-                for name, least in (("gradient_accumulation_steps", 1), ("batch_size", 1), ("block_size", 128)):
-                    taken = min(left, max(1, getattr(s, name) // least).bit_length() - 1)
-                    smaller, left = smaller | ({name: getattr(s, name) >> taken} if taken else {}), left - taken
-                if not self.plan(replace(s, **state, **smaller), c).lacks():  # type: ignore[arg-type]
-                    yield state | smaller
-                    if not smaller:
-                        return
-                    break
+    def _scratch_row(self, s: Settings, p: Plan) -> str:
+        text = (
+            f"{gb(p.scratch)} in {s.state_dir}, read and written every step: about {2 * p.scratch / 5e9:,.0f} s a "
+            f"step at 5 GB/s (predicted), and {1000 * p.scratch / 1e12:,.1f} TB of drive wear in 1,000 steps"
+        )
+        idle = min(p.scratch, 0.95 * self._spare_ram(p))
+        if idle > max(1e9, p.scratch / 20):
+            text += f"; --state_ram_gb={int(s.state_ram_gb + idle / 1e9)} would keep more of it in RAM"
+        return text
 
 
-def _checkpoint_bytes(s: Settings, c: model.GPT) -> int:
-    """With the optimizer or without, as the settings say."""
-    trained = trained_parameters(c)
-    return _weight_bytes(s, c) + trained * (8 if c.tuning.rank else 12 - s.torch_dtype.itemsize) * s.save_optimizer
+def _parts(by_part: dict[str, int], free: int | None) -> str:
+    listed = ", ".join(f"{name} {gb(size)}" for name, size in by_part.items() if size)
+    return f"{gb(sum(by_part.values()))}{', within host' if free is None else f' of {gb(free)}'}: {listed}"
 
 
-def _weight_bytes(s: Settings, c: model.GPT) -> int:
-    return 4 * trained_parameters(c) if c.tuning.rank else s.torch_dtype.itemsize * model.parameters(c)
-
-
-def trained_parameters(c: model.GPT) -> int:
-    units = {unit.name: unit for unit in model.units(c)}.values()
-    return sum(math.prod(shape) for unit in units for shape in unit.trained.values())
-
-
-def _older_weights(s: Settings) -> int:
-    """How many checkpoints stay beside the last, as weights alone."""
-    return s.keep_checkpoints - 1 + (not s.always_save_checkpoint)
-
-
-def checkpoint_room(s: Settings, c: model.GPT) -> int:
-    """Disk for the last checkpoint, the one being written, and the older weights that stay."""
-    return 2 * _checkpoint_bytes(s, c) + _older_weights(s) * _weight_bytes(s, c)
+def _wrapped(name: str, text: str) -> str:
+    """At 80 columns, and never between a number and its unit."""
+    tied = re.sub(r"(?<=\d) (?=[MGT]B|s\b|tokens)", "\0", text)
+    lines = textwrap.wrap(tied, 80, initial_indent=f"{name:8}", subsequent_indent=" " * 8, break_on_hyphens=False)
+    return "\n".join(lines).replace("\0", " ")

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from configure import forks
 from configure.options import option, parse, read_config
 from layers.tuning import Tuning
 from model import GPT
@@ -21,6 +22,7 @@ REPLACES = {"max_iters": "epochs", "gradient_accumulation_steps": "step_tokens"}
 
 
 @dataclass(frozen=True)
+@forks.with_added_fields
 class Settings:
     """usage: python train.py [CONFIG.py ...] [--key=value ...], applied left to right"""
 
@@ -93,6 +95,8 @@ class Settings:
     lora_targets: str | None = option(
         None, "the matrices to adapt, as in q_proj,v_proj (default: attention's and the MLP's)"
     )
+    state_ram_gb: float = option(0.0, "with state_dir: this much of that state stays in RAM", 0)
+    bias: bool = option(False, "nanoGPT's setting, which can only be False; see qkv_bias")
     keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1)
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed")
 
@@ -145,6 +149,8 @@ def complete(s: Settings) -> Settings:
     s = follow_device(s)
     if s.state_dir and s.keeps_gradients and not s.eval_only:
         raise Refusal("state_dir needs --clip_mode=running or --grad_clip=0: a global clip keeps every gradient in RAM")
+    if s.bias:
+        raise Refusal("bias=True is not implemented; qkv_bias=True gives the biases that Qwen2 has")
     if not s.lora_rank and (s.lora_alpha or s.lora_targets):
         raise Refusal("lora_alpha and lora_targets need a lora_rank")
     if s.step_tokens and s.step_tokens < s.block_size:
@@ -190,6 +196,7 @@ def new_model(s: Settings, data_vocabulary: int | None = None) -> GPT:
         qk_norm=s.qk_norm,
         biases=("q_proj", "k_proj", "v_proj", *(["o_proj"] if s.qk_norm else [])) if s.qkv_bias else (),  # as in Qwen3
         rope_theta=s.rope_theta,
+        **forks.chosen(s),
     )
 
 

@@ -45,6 +45,7 @@ class Gradients:
         self._defers = clip_mode == "global" and grad_clip > 0  # no update until the whole norm is known
         sizes = {name: sum(map(math.prod, state.unit.shapes.values())) for name, state in self._states.items()}
         self.shares = {name: size / sum(sizes.values()) for name, size in sizes.items()}  # of the squared norm
+        self.norms: dict[str, float] = {}  # of each unit's last gradient
         self.updated: dict[str, Future] = {}  # each unit's last update
         self._open: dict[str, _Buffer] = {}  # the sums that are being added to
         self._squares: dict[str, Future] = {}  # of the norms of this pass's units so far
@@ -90,6 +91,7 @@ class Gradients:
         squares = {name: square.result() for name, square in self._squares.items()}
         self._squares.clear()
         square = sum(squares.values()) if math.isfinite(loss.result()) else math.nan
+        self.norms = {name: math.sqrt(part) for name, part in squares.items()}
         if 0 < square < math.inf:
             self.shares = {name: max(part / square, 1e-30) for name, part in squares.items()}
         return math.sqrt(square)

@@ -35,6 +35,7 @@ class Adapter:
     tuning: Tuning
     dropout: float
     stored: dict[str, Stored]  # under the units' names
+    fields: dict[str, Any]  # a fork's own, of the model's shape
 
 
 def read(folder: Path, name: str) -> Adapter:
@@ -55,12 +56,22 @@ def read(folder: Path, name: str) -> Adapter:
     if config.get("use_rslora"):  # which scales by alpha over the rank's root
         alpha *= math.sqrt(rank)
     targets = tuple(sorted({tensor.removesuffix(A).removesuffix(B) for tensor in stored}))
-    checksum = hub.read_json(folder / BASE).get("checksum") if (folder / BASE).exists() else None
+    ours = hub.read_json(folder / BASE) if (folder / BASE).exists() else {}
     tuning = Tuning(rank=rank, alpha=float(alpha), targets=targets)
-    return Adapter(base, config.get("revision"), checksum, tuning, config.get("lora_dropout") or 0, stored)
+    return Adapter(
+        base,
+        config.get("revision"),
+        ours.get("checksum"),
+        tuning,
+        config.get("lora_dropout") or 0,
+        stored,
+        ours.get("fields", {}),
+    )
 
 
-def files(tuning: Tuning, units: list[Unit], body: str, base: str, revision: str | None, checksum: str) -> hub.Files:
+def files(
+    tuning: Tuning, units: list[Unit], body: str, base: str, revision: str | None, checksum: str, fields: dict[str, Any]
+) -> hub.Files:
     """`body` is what the text model's modules are called in transformers, in place of "model."."""
     modules = [unit.prefix + name.removesuffix(A) for unit in units for name in unit.shapes if name.endswith(A)]
     config: dict[str, Any] = {
@@ -74,7 +85,7 @@ def files(tuning: Tuning, units: list[Unit], body: str, base: str, revision: str
         "bias": "none",
         "target_modules": [body + module.removeprefix("model.") for module in modules],
     }
-    return {CONFIG: hub.to_json(config), BASE: hub.to_json({"checksum": checksum})}
+    return {CONFIG: hub.to_json(config), BASE: hub.to_json({"checksum": checksum, "fields": fields})}
 
 
 def difference(a: Stored, b: Stored, scale: float) -> Decoded:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -46,8 +45,9 @@ class Log:
         self._replace(self._file.read())
 
     def write(self, row: dict[str, Any]) -> None:
-        line = json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()})  # no NaN
-        data, end = line.encode() + b"\n", self._file.seek(0, os.SEEK_END)
+        line = json.dumps(json.loads(json.dumps(row, default=float), parse_constant=lambda _: None))  # NaN is no JSON
+        data = line.encode() + b"\n"
+        end = self._file.seek(0, os.SEEK_END)
         if self._file.write(data) != len(data):
             self._file.truncate(end)
             raise OSError("the disk is full")

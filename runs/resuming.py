@@ -19,7 +19,7 @@ _FIXED_FOR_A_RUN = ("random_init", "freeze", "lora_rank", "lora_alpha", "lora_ta
 _FOLLOW_THE_MACHINE = ("device", "dtype", "compile")
 
 
-def warn(text: str, rank: int) -> None:
+def _warn(text: str, rank: int) -> None:
     if rank == 0:
         print(f"warning: {text}", file=sys.stderr)
 
@@ -30,7 +30,7 @@ def own_settings(folder: checkpoint.Folder, given: dict[str, Any], rank: int = 0
     state = folder.state or {}
     if "settings" not in state:
         if folder.state:
-            warn(f"{folder.name} recorded no settings, so all that are not given again are the defaults", rank)
+            _warn(f"{folder.name} recorded no settings, so all that are not given again are the defaults", rank)
         return given
     known = {field.name for field in fields(Settings)}
     recorded = {name: value for name, value in state["settings"].items() if name in known}
@@ -91,7 +91,7 @@ def follow_data(s: Settings, folder: checkpoint.Folder, now: dict[str, Any], pro
             f"{changed}. Start anew, with another out_dir or --overwrite=True; or go on with the new data from its "
             f"start, with --init_from=resume{more_steps}"
         )
-    warn(f"{changed}; the run goes on with the new data from its start", rank)
+    _warn(f"{changed}; the run goes on with the new data from its start", rank)
     progress.rows = 0
 
 

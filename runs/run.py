@@ -29,6 +29,7 @@ class Run:
     files: hub.Files  # what a checkpoint holds beside its tensors
     record: dict[str, Any] = field(default_factory=dict)  # the settings and the data, as a checkpoint records them
     arrangement: Arrangement = PLAIN  # of the tensors in a checkpoint's files
+    most_tokens: float = math.inf  # in the largest step that would fit
 
     @property
     def finished(self) -> bool:

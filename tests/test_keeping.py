@@ -110,7 +110,7 @@ def test_auto_fits_wherever_all_does(config):
 def test_the_plan_says_how_many_blocks_keep_and_when_all_would(capsys):
     words = ["configure/gpt7b.py", *flags(dry_run=True, gpu_memory_gb=141, host_memory_gb=200)]
     train.main(words)
-    kept, tokens = re.search(r"keep +(\d+) of 28 .* up to ([\d,]+) tokens", capsys.readouterr().out).groups()
+    kept, tokens = re.search(r"(?s)keep +(\d+) of 28 .* up\s+to\s+([\d,]+) tokens", capsys.readouterr().out).groups()
     steps = int(tokens.replace(",", "")) // 16384
     assert 0 < int(kept) < 28 and steps >= 2
     assert [plan_of(*words, f"--gradient_accumulation_steps={n}")[2].keep == 28 for n in (steps, steps + 1)] == [1, 0]
@@ -124,9 +124,9 @@ def test_evaluation_plans_only_for_what_it_holds():
 LAYERS = [
     "refusal configure.machine tiles layers engine.records engine.compiler runs.terminal",
     "configure.options ranks hub model",
-    "zoo families configure.settings device replay",
+    "zoo families configure.forks configure.rates configure.settings device replay",
     "disk state",
-    "cpu_adam formats checkpoint configure.needs configure.plan",
+    "cpu_adam formats checkpoint configure.needs configure.advice configure.plan",
     "engine stream data",
     "runs saves resident",
     "startup report",

@@ -33,7 +33,7 @@ class GptOss(experts.Mixture):
     swiglu_limit: float = 7.0
 
     def block(self, layer: int) -> Unit:
-        window = self.window(layer)
+        window = self.window_of(layer)
         after_costs = partial(experts.after_costs, hidden_arrays=8)
         costs = model.before_costs, partial(experts.across_costs, window=window), after_costs
         unit = model.block_unit(self, layer, _shapes(self), model.bound(_block, self, window), *costs)

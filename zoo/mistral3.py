@@ -23,7 +23,7 @@ class Mistral3(GPT):
     original_context: int = 1
 
     def block(self, layer: int) -> Unit:
-        return replace(super().block(layer), template=model.bound(_block, self, self.window(layer)))
+        return replace(super().block(layer), template=model.bound(_block, self, self.window_of(layer)))
 
 
 def _before_attention(c: Mistral3, w: Weights, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:

@@ -22,7 +22,7 @@ class Qwen3Moe(experts.Mixture):
     def block(self, layer: int) -> Unit:
         if layer in self.dense_layers:
             return super().block(layer)
-        window, shapes = self.window(layer), model.attention_shapes(self) | experts.swiglu_shapes(self)
+        window, shapes = self.window_of(layer), model.attention_shapes(self) | experts.swiglu_shapes(self)
         costs = model.before_costs, partial(experts.across_costs, window=window), experts.after_costs
         unit = model.block_unit(self, layer, shapes, model.bound(_block, self, window), *costs)
         return replace(experts.with_routing(self, unit), pieces=experts.SWIGLU_PIECES)

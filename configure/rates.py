@@ -1,0 +1,75 @@
+"""How long a step takes on a GPU with stated rates, from the units' own costs. Nothing here is measured."""
+
+import math
+from typing import NamedTuple
+
+from layers.costs import Costs, Load
+from layers.unit import Shapes, Unit, lowest_trained
+
+
+class Rates(NamedTuple):
+    memory_gb: float
+    tflops: float  # sustained, in bf16
+    link_gbs: float  # each way, with both ways in use
+    adam_gbs: float  # of host memory traffic
+    device_gbs: float = 3000  # of the device's memory, in kernels other than the products
+    disk_gbs: float = 5  # one NVMe drive
+    expert_tflops: float = 500  # in grouped products
+
+
+MACHINES = {
+    "H200": Rates(141, 650, 40, 150, 4000),
+    "H100": Rates(80, 650, 40, 150, 2800),
+    "GH200": Rates(96, 650, 150, 150, 3400),
+    "RTX4090": Rates(24, 140, 19, 40, 850, expert_tflops=110),
+}
+ADAM_BYTES = 26  # of host memory traffic for each parameter
+_DISK_BYTES = 20  # read and written for each parameter whose state is on disk
+_SUM_BYTES = 8  # an fp32 sum is read and written in every call of backward
+_UNFUSED_BYTES = 4  # and so is the gradient, if it comes from a kept graph or a grouped product
+_LAUNCH_SECONDS = 5e-6  # of the device, for a kernel that is too small to fill it
+_ATTENTION_BACKWARD = 2.5  # times its forward, as the kernel works the scores out again
+
+
+def size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
+
+
+def adam_seconds(parameters: int, on_disk: bool, rates: Rates) -> float:
+    return parameters * max(ADAM_BYTES / rates.adam_gbs, on_disk * _DISK_BYTES / rates.disk_gbs) / 1e9
+
+
+def link_seconds(elements: float, rates: Rates) -> float:
+    return 2 * elements / rates.link_gbs / 1e9
+
+
+def compute_seconds(
+    units: list[Unit], load: Load, rates: Rates, chunk: int, keep: int, roomy: bool
+) -> tuple[list[float], list[float]]:
+    """For one micro-batch: each unit's forward, and each backward from the head down. The last three are a plan's."""
+
+    def seconds(costs: Costs, products: float, attention: float, traffic: float, launches: int) -> float:
+        """`products` are FLOP of both kinds, in the proportion that forward has them."""
+        grouped = products * costs.experts / (costs.products + costs.experts or 1)
+        in_products = ((products - grouped + attention) / rates.tflops + grouped / rates.expert_tflops) / 1e12
+        return in_products + traffic / rates.device_gbs / 1e9 + launches * _LAUNCH_SECONDS
+
+    forward, backward, lowest = [], [], lowest_trained(units)
+    for i, unit in enumerate(units[:-1]):
+        costs = unit.costs(load)
+        once = costs.products + costs.experts
+        forward.append(seconds(costs, once, costs.attention, costs.forward_traffic, costs.forward_launches))
+        if i < lowest:
+            continue
+        products = 2 * once + costs.repeated - costs.spared
+        attention = _ATTENTION_BACKWARD * costs.attention
+        kept = i >= len(units) - 1 - keep
+        if not kept:
+            products += once - costs.last_product
+            attention += 0 if roomy and costs.remembered_if_roomy else costs.attention
+        sums = (_SUM_BYTES + _UNFUSED_BYTES * (kept or costs.experts > 0)) * size(unit.trained)
+        backward.append(seconds(costs, products, attention, costs.backward_traffic + sums, costs.backward_launches))
+    head = units[-1].costs(load)
+    sums = math.ceil(load.tokens / chunk) * _SUM_BYTES * size(units[-1].trained)
+    backward.append(seconds(head, head.model_flop, 0, head.backward_traffic + sums, 0))
+    return forward, backward[::-1]
