@@ -1,4 +1,4 @@
-"""All that is specific to CUDA (streams, events, pinning), and the lanes that the engine's schedule runs on."""
+"""CUDA's streams, events and pinned memory, and the threads that the engine's lanes run on."""
 
 import contextlib
 import ctypes
@@ -136,10 +136,15 @@ class Device:
         event.record()
         return event
 
+    def unpin(self, tensor: Tensor) -> None:
+        """Of a tensor from `pinned`, that no copy is using."""
+        if self.cuda:
+            if code := int(self.cuda.cudart().cudaHostUnregister(tensor.data_ptr())):
+                raise RuntimeError(f"CUDA error {code} when unpinning host memory")
+            self._pinned = [other for other in self._pinned if other is not tensor]
+
     def close(self) -> None:
         if self.cuda and self._pinned:
             self.cuda.synchronize()
-            while self._pinned:
-                if code := int(self.cuda.cudart().cudaHostUnregister(self._pinned[-1].data_ptr())):
-                    raise RuntimeError(f"CUDA error {code} when unpinning host memory")
-                self._pinned.pop()
+            for tensor in self._pinned:
+                self.unpin(tensor)

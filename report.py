@@ -33,8 +33,13 @@ def bottleneck(
     if busy["compute"] >= 0.9:
         return f"compute is the bottleneck, busy {busy['compute']:.0%} of the step"
     # A lane's time does not grow with the tokens. It must fit into the part of compute that it runs beside: forward
-    # is about a third, and has half the uploads, and all of Adam under the global clip.
-    stretch = {"upload": 2, "network": 2, "download": 1.5, "adam": 4 if clip_mode == "global" and not on_disk else 1.5}
+    # is a quarter to a third, and has half the uploads, and all of Adam under the global clip.
+    stretch = {
+        "upload": 2,
+        "network": 2,
+        "download": 1.5,
+        "adam": 3.5 if clip_mode == "global" and not on_disk else 1.5,
+    }
     need, lane = max((busy[name] * factor, name) for name, factor in stretch.items() if name in busy)
     start = f"compute is busy {busy['compute']:.0%} of the step"
     if need < 0.5 * busy["compute"] or busy[lane] < (1 - busy["compute"]) / 2:

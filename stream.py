@@ -234,4 +234,4 @@ class Engine:
                     device.ranks.gather(place)
                 wait(device.mark())  # and theirs are in it before this job counts as done
 
-        return self._lanes.network.submit(gather) if device.ranks.size > 1 else uploaded
+        return self._lanes.on_the_network(gather) if device.ranks.size > 1 else uploaded

@@ -100,9 +100,11 @@ def check_plan(o: Options) -> dict[str, Any]:
     return {"planned": tensor_bytes(plan), "traced": traced.peak, "largest_operand": traced.largest_operand}
 
 
-def measure(s: Settings, steps: int = 2) -> dict[str, Any]:
+def measure(s: Settings, steps: int = 2, times_as_deep: int = 1) -> dict[str, Any]:
     """This process's peaks over a few real steps, beside the plan's."""
     origin, device, before = find_origin(s, {}), Device(str(s.device), s.torch_dtype), reset_peak()
+    c = origin.shape
+    origin = replace(origin, shape=replace(c, n_layer=c.n_layer * times_as_deep, windows=c.windows * times_as_deep))
     plan = plan_run(s, origin, device.ranks, show=False)
     rows = torch.randint(origin.shape.vocab_size, (s.batch_size, s.block_size))
     with open_engine(s, origin, plan, device) as engine:
@@ -117,14 +119,16 @@ def measure(s: Settings, steps: int = 2) -> dict[str, Any]:
 
 
 def run(o: Options) -> dict[str, Any]:
-    """Growth with depth, from the settings given, and with context, on a narrow model."""
+    """Growth with depth, from the settings given, and for the plain GPT with context too, on a narrow one."""
     o = replace(o, recompute="all")
     print("measured: the growth of the process's peak RAM, beside the plan, with no activations kept")
-    depths = [isolated(measure, replace(o, n_layer=o.n_layer * n)) for n in (1, 4)]
+    depths = [isolated(measure, o, 2, times) for times in (1, 4)]
     for r in depths:
         print(f"{count(r['parameters']):>8} parameters  {gb(r['host'])}, planned {gb(r['host_planned'])}")
     slope = (depths[1]["host"] - depths[0]["host"]) / (depths[1]["parameters"] - depths[0]["parameters"])
     print(f"{slope:.2f} bytes for each added parameter, with clip_mode={o.clip_mode}")
+    if o.init_from != "scratch" or o.lora_rank:
+        return {"bytes_per_parameter": slope, "depths": depths}
     narrow, contexts = replace(o, n_layer=2, n_embd=128, n_head=2, n_kv_head=1, batch_size=1, tile_size=2048), {}
     for tokens in (4096, 10240, 20480, 40960):
         contexts[tokens] = r = isolated(measure, replace(narrow, block_size=tokens), 1)

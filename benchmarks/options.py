@@ -27,7 +27,9 @@ class Options(Settings):
     plot: str | None = option(None, "draw the timeline or the sweep to this image file (needs matplotlib)")
     trace: str | None = option(None, "write the lanes' timeline to this file, for ui.perfetto.dev")
     baselines: str = option(
-        "all", "all, none, or some of: resident,checkpointed,serial,deepspeed,deepspeed-checkpointed,transformers"
+        "all",
+        "none, or some of: resident,checkpointed,serial,deepspeed,deepspeed-checkpointed (all is these five), "
+        "transformers,recomputed,full",
     )
     rounds: int = option(3, "turns that each contestant gets", 1)
     steps: int = option(2, "timed steps in a turn, after untimed ones", 1)

@@ -33,9 +33,18 @@ from startup import find_origin, open_engine, plan_run, planner_of
 from train import train_step
 
 # Bytes a parameter that each baseline needs at the least, on the device and on the host.
-_BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "serial": (0, 12), "transformers": (16, 0)}
+_BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "transformers": (16, 0)}
+_BASELINES |= dict.fromkeys(("serial", "recomputed", "full"), (0, 12))
 _BASELINES |= dict.fromkeys(("deepspeed", "deepspeed-checkpointed"), (0, 16))
+_OURS: dict[str, dict[str, Any]] = {  # the contestants that are nanomega, and the settings in which they differ
+    "nanomega": {},
+    "serial": {},
+    "recomputed": {"recompute": "all"},
+    "full": {"lora_rank": 0, "lora_alpha": None, "lora_targets": None, "freeze": None},
+}
 _MEANINGS = {
+    "recomputed": "nanomega with recompute=all",
+    "full": "nanomega with nothing frozen",
     "resident": "the same templates with all weights on the device, and torch's fused AdamW",
     "checkpointed": "resident, with activation checkpointing of every block",
     "serial": "nanomega with its overlap turned off",
@@ -74,8 +83,9 @@ def _baseline(o: Options, name: str, c: model.GPT, device: Device) -> Any:
 
 def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
     """One contestant's figures, a turn at a time."""
+    o = replace(o, **_OURS.get(name, {}))
     origin, device = find_origin(o, {}), (Serial if name == "serial" else Device)(str(o.device), o.torch_dtype)
-    c, streams = origin.shape, name in ("nanomega", "serial")
+    c, streams = origin.shape, name in _OURS
     torch.set_num_threads(o.threads or machine.cores())
     with contextlib.ExitStack() as stack:
         if loader.find(o.dataset):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from configure.rates import size
 from configure.settings import Settings
 from disk import BUFFER_BYTES
 from engine.records import LEAST_REAL, RING, padded_length
-from layers.costs import Load
-from layers.unit import lowest_trained
+from layers.costs import Costs, Load
+from layers.unit import costs_of, lowest_trained
 from ranks import Ranks
 from state import Layout, cold_bytes
 
@@ -68,15 +69,29 @@ def _beyond_ram(states: dict[str, int], room: float) -> frozenset[str]:
     return frozenset(on_disk)
 
 
+# A search for settings that fit makes hundreds of plans for one model.
+_units = lru_cache(16)(model.units)
+
+
+@lru_cache(16)
+def _sizes(c: model.GPT, ranks: int) -> dict[str, int]:
+    return {part.name: Layout(part.shapes, ranks).size for unit in _units(c) for part in unit.parts()}
+
+
+@lru_cache(64)
+def _costs(c: model.GPT, load: Load) -> list[Costs]:
+    return costs_of(_units(c)[:-1], load)
+
+
 class Needs:
     """On the device they are one rank's, and on the host those of all the ranks there."""
 
     def __init__(
         self, s: Settings, c: model.GPT, ranks: Ranks, ragged: bool, lengths: np.ndarray | None = None
     ) -> None:
-        self.s, self.units = s, model.units(c)
+        self.s, self.units = s, _units(c)
         self._ranks, self._lengths = ranks, lengths
-        self._count_state()
+        self._count_state(_sizes(c, ranks.size))
 
         multiple = c.length_multiple if ragged and s.compile else 1
         length = padded_length(s.block_size if lengths is None else int(lengths.max()), multiple)
@@ -84,7 +99,7 @@ class Needs:
         micro_batch = min(tokens, s.batch_size * padded_length(s.block_size, multiple))
         self._load = Load(micro_batch, length, s.torch_dtype.itemsize, bool(s.compile))
         self.chunk = min(micro_batch, head_chunk(s, c))
-        self._costs = [unit.costs(self._load) for unit in self.units[:-1]]
+        self._costs = _costs(c, self._load)
         self.blocks = self._costs[max(1, lowest_trained(self.units)) :]  # those that backward passes through
 
         # Conversations make uneven micro-batches, so a rank may get up to one more than its share.
@@ -94,9 +109,8 @@ class Needs:
         self.inputs = self._micro_batches * self._one_input  # of one block
         self.evaluated_inputs = min(2 * self._micro_batches, s.eval_iters + uneven) * self._one_input
 
-    def _count_state(self) -> None:
+    def _count_state(self, sizes: dict[str, int]) -> None:
         s, ranks = self.s, self._ranks
-        sizes = {part.name: Layout(part.shapes, ranks.size).size for unit in self.units for part in unit.parts()}
         self._slot = max(sum(sizes[part.name] for part in unit.parts()) for unit in self.units)
         self._trained_sizes = {unit.name: sizes[unit.name] for unit in self.units if unit.trained and s.trains}
         self._largest_trained = max(self._trained_sizes.values(), default=0)

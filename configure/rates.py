@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from layers.costs import Costs, Load
-from layers.unit import Shapes, Unit, lowest_trained
+from layers.unit import Shapes, Unit, costs_of, lowest_trained
 
 
 class Rates(NamedTuple):
@@ -26,7 +26,8 @@ MACHINES = {
 ADAM_BYTES = 26  # of host memory traffic for each parameter
 _DISK_BYTES = 20  # read and written for each parameter whose state is on disk
 _SUM_BYTES = 8  # an fp32 sum is read and written in every call of backward
-_UNFUSED_BYTES = 4  # and so is the gradient, if it comes from a kept graph or a grouped product
+_UNFUSED_BYTES = 4  # and so is the gradient, if it comes from a kept graph
+_GROUPED_BYTES = 8  # or twice, if from a grouped product, whose empty groups are cleared
 _LAUNCH_SECONDS = 5e-6  # of the device, for a kernel that is too small to fill it
 _ATTENTION_BACKWARD = 2.5  # times its forward, as the kernel works the scores out again
 
@@ -55,8 +56,8 @@ def compute_seconds(
         return in_products + traffic / rates.device_gbs / 1e9 + launches * _LAUNCH_SECONDS
 
     forward, backward, lowest = [], [], lowest_trained(units)
-    for i, unit in enumerate(units[:-1]):
-        costs = unit.costs(load)
+    *body, head = costs_of(units, load)
+    for i, (unit, costs) in enumerate(zip(units, body)):
         once = costs.products + costs.experts
         forward.append(seconds(costs, once, costs.attention, costs.forward_traffic, costs.forward_launches))
         if i < lowest:
@@ -67,9 +68,9 @@ def compute_seconds(
         if not kept:
             products += once - costs.last_product
             attention += 0 if roomy and costs.remembered_if_roomy else costs.attention
-        sums = (_SUM_BYTES + _UNFUSED_BYTES * (kept or costs.experts > 0)) * size(unit.trained)
+        unfused = _GROUPED_BYTES if costs.experts else _UNFUSED_BYTES * kept
+        sums = (_SUM_BYTES + unfused) * size(unit.trained)
         backward.append(seconds(costs, products, attention, costs.backward_traffic + sums, costs.backward_launches))
-    head = units[-1].costs(load)
     sums = math.ceil(load.tokens / chunk) * _SUM_BYTES * size(units[-1].trained)
     backward.append(seconds(head, head.model_flop, 0, head.backward_traffic + sums, 0))
     return forward, backward[::-1]

@@ -20,7 +20,8 @@ class Lanes:
         self.upload = device.lane("upload")
         self.download = device.lane("download")
         self.adam = device.lane("adam")
-        self.network = device.lane("network") if device.ranks.size > 1 else self.download
+        self._network = device.lane("network") if device.ranks.size > 1 else self.download
+        self._failure: BaseException | None = None  # of the first job on the network lane that failed
 
     def move(
         self, lane: str, job: str, unit: str, to: list[Tensor], sources: list[Tensor], after: Future | None = None
@@ -50,7 +51,21 @@ class Lanes:
             wait(computed)  # a loss or a gradient is read only when it is complete
             return job()
 
-        return self.network.submit(run)
+        return self.on_the_network(run)
+
+    def on_the_network(self, job: Callable[[], Any]) -> Future:
+        """After one job has failed here, none runs: its collectives would pair up with other ranks' earlier ones."""
+
+        def run() -> Any:
+            if self._failure:
+                raise self._failure
+            try:
+                return job()
+            except BaseException as error:
+                self._failure = error
+                raise
+
+        return self._network.submit(run)
 
     def total(self, value: Tensor) -> Future:
         """A scalar's sum over the ranks, fetched by a lane so that the compute thread never waits for a value."""
@@ -58,5 +73,5 @@ class Lanes:
 
     def close(self) -> None:
         for finish in (False, True):  # first cancel what has not started, as a running job may be waiting for it
-            for lane in (self.upload, self.download, self.adam, self.network):
+            for lane in (self.upload, self.download, self.adam, self._network):
                 lane.shutdown(wait=finish, cancel_futures=True)

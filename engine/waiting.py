@@ -49,7 +49,8 @@ class Waiting:
             tensors = self._tensors(i)
             needed = sum(tensor.nbytes for tensor in tensors)
             if needed > self._buffers[i].nbytes:  # a step of conversations may have more padding than was planned for
-                self._buffers[i] = self._device.pinned(needed, torch.uint8)
+                self._device.unpin(self._buffers.pop(i))  # the last step has fetched all that was in it
+                self._buffers[i] = self._device.pinned(needed + needed // 10, torch.uint8)
             self._on_host[i] = _carve(self._buffers[i], tensors)
             sources = [tensor.detach() for tensor in tensors]
             left = self._lanes.move("download", "inputs", self._units[i].name, self._on_host[i], sources)

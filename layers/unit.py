@@ -50,3 +50,11 @@ class Unit:
 def lowest_trained(units: list[Unit]) -> int:
     """Where backward stops."""
     return next((i for i, unit in enumerate(units) if unit.trained), len(units))
+
+
+def costs_of(units: list[Unit], load: Load) -> list[Costs]:
+    """Each unit's, worked out once for all that are alike."""
+    lowest = lowest_trained(units)
+    kinds = [(unit.template, unit.frozen, i < lowest, *unit.shapes.values()) for i, unit in enumerate(units)]
+    by_kind = {kind: unit.costs(load) for kind, unit in dict(zip(kinds, units)).items()}
+    return [by_kind[kind] for kind in kinds]

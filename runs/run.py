@@ -1,7 +1,6 @@
 """All that a run in progress consists of."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -11,7 +10,8 @@ import model
 from configure.settings import Settings
 from data.loader import Rows, Split
 from formats.arrangement import PLAIN, Arrangement
-from layers.costs import Costs, Load
+from layers.costs import Load
+from layers.unit import costs_of
 from runs.outdir import OutDir, Progress
 from stream import Batch, Engine
 
@@ -68,16 +68,10 @@ def micro_batches(s: Settings, shape: model.GPT, engine: Engine, data: Split, ro
     return rows.batches(s.batch_size, ranks.rank, ranks.size, shape.length_multiple if data.ragged and s.compile else 1)
 
 
+_units = cache(model.units)
+
+
 @cache
 def row_flop(shape: model.GPT, length: int) -> float:
     """Model FLOP of forward and backward, for a row of that many tokens."""
-    return sum(n * costs(Load(length, length)).model_flop for costs, n in _kinds_of_unit(shape))
-
-
-@cache
-def _kinds_of_unit(shape: model.GPT) -> list[tuple[Callable[[Load], Costs], int]]:
-    """The costs of each kind of unit, and how many there are of it."""
-    kinds: dict[tuple, list[model.Unit]] = {}
-    for unit in model.units(shape):
-        kinds.setdefault((unit.template, *unit.shapes.items()), []).append(unit)
-    return [(units[0].costs, len(units)) for units in kinds.values()]
+    return sum(costs.model_flop for costs in costs_of(_units(shape), Load(length, length)))

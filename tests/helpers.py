@@ -1,5 +1,6 @@
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -81,8 +82,14 @@ def log(out_dir="out", key=None):
     return [row[key] for row in rows if key in row] if key else [row | {"seconds": 0} for row in rows]
 
 
+def heed_ctrl_c():
+    """A process inherits it if the tests run in the background, where Ctrl-C is ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def start(script, *words, launcher=(), **options):
     command = [sys.executable, *launcher, str(ROOT / script), *map(str, words)]
+    options.setdefault("preexec_fn", heed_ctrl_c)
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 

@@ -310,7 +310,7 @@ def test_an_out_dir_that_vanishes_is_noticed(taken, tokens, monkeypatch, capsys)
 
 
 def test_ctrl_c_while_torch_is_imported_shows_no_traceback():
-    process = start("train.py")
+    process = start("train.py", "--max_iters=1")
     while "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text():
         time.sleep(0.005)
     process.send_signal(signal.SIGINT)

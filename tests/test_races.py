@@ -18,6 +18,7 @@ import stream
 from benchmarks.devices import Serial
 from device import Device, host_empty, wait
 from disk import Scratch
+from engine.lanes import Lanes
 from layers.tuning import Tuning
 from refusal import Refusal
 
@@ -104,6 +105,23 @@ def test_adam_that_runs_late_clips_by_the_shares_of_its_own_step():
             engine.drain()
             results.append(everything(engine.states))
     assert_same(*results)
+
+
+def test_after_a_failure_on_the_network_lane_no_collective_follows():
+    ran = []
+    with contextlib.closing(Lanes(Device(ranks=TwoRanks()))) as lanes:
+        lanes.on_the_network(lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            lanes.on_the_network(lambda: ran.append(1)).result()
+    assert not ran
+
+
+def test_a_spill_buffer_that_is_too_small_grows_and_the_old_one_is_unpinned():
+    gpu = SimulatedGpu()
+    with engine_of(device=gpu, spill=2, spill_size=8) as engine, engine_of() as plain:
+        registered = len(gpu.registered)
+        assert engine.step(*batches_of(0), ADAMW) == plain.step(*batches_of(0), ADAMW)
+        assert len(gpu.registered) == registered
 
 
 def test_the_simulator_reports_each_kind_of_fault():

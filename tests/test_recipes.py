@@ -20,7 +20,7 @@ SETTING, FIGURE, MLP, LION, Z_LOSS, AUXILIARY, *FAMILY = DIFFS
 
 
 def fork(*diffs):
-    shutil.copytree(ROOT, "fork", ignore=shutil.ignore_patterns(".*", "tests", "docs", "*.bin", "out*"))
+    shutil.copytree(ROOT, "fork", ignore=shutil.ignore_patterns(".*", "tests", "docs", "*.bin", "out", "out-*"))
     for name, diff in diffs:
         path = Path("fork", name)
         text = path.read_text() if path.exists() else ""

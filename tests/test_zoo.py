@@ -182,9 +182,11 @@ def shape_of(variant, **changes):
 @pytest.mark.parametrize("variant", ["gpt_oss", "qwen3_5_text"])
 def test_compiled_gradients_are_right_kept_or_recomputed(variant):
     torch._dynamo.reset()
+    # The decay's gradients are sums that cancel: moving the oracle's weights by one ulp moves them by 1e-4.
+    tolerance = 2e-5 if variant == "gpt_oss" else 3e-4
     one_kind_of_block = dict(windows=(5, 5)) if variant == "gpt_oss" else dict(attention_layers=())
     with engine_of(shape_of(variant, **one_kind_of_block), runner=Runner(compile=True), keep=1) as engine:
-        check_gradients(engine, *batches_of(0, [(2, 70)]), tolerance=2e-5)
+        check_gradients(engine, *batches_of(0, [(2, 70)]), tolerance=tolerance)
 
 
 def test_backward_routes_as_forward_did(monkeypatch):

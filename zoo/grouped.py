@@ -114,7 +114,7 @@ def _by_groups(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:  # (NÂ·k, in), (NÂ
     if not _has_kernel(a, a.size(1), b.size(1)):
         return torch.stack([left.T @ right for left, right in zip(_cut(a, ends), _cut(b, ends))])
     result = F.grouped_mm(a.contiguous().T, b.contiguous(), offs=ends).contiguous()
-    if a.is_cuda and torch.cuda.get_device_capability(a.device)[0] > 9:  # Blackwell leaves an empty group unwritten
+    if a.is_cuda:  # on some cards the kernel leaves an empty group's result unwritten
         empty = ends.diff(prepend=ends.new_zeros(1)) == 0
         result.masked_fill_(empty[:, None, None], 0)
     return result

@@ -81,7 +81,9 @@ def conversations(n=400):
     return "--dataset=chats"
 
 
-@pytest.mark.parametrize("switches", ["--qkv_bias", "--qk_norm --qkv_bias --tie_embeddings --dropout=0.1"])
+@pytest.mark.parametrize(
+    "switches", ["--qkv_bias --recompute=all", "--qk_norm --qkv_bias --tie_embeddings --dropout=0.1"]
+)
 def test_conversations_of_any_length_need_two_graphs(switches):
     """Wide enough for Inductor's thresholds on size to lie among the micro-batches."""
     sizes = flags(n_layer=2, n_embd=2048, n_head=16, n_kv_head=4, vocab_size=512, block_size=1001, batch_size=8)
@@ -203,7 +205,7 @@ BREAKS = {
 
 
 def fork(name, old, new):
-    shutil.copytree(ROOT, "fork", ignore=shutil.ignore_patterns(".*", "docs", "stored", "out*", "*.bin"))
+    shutil.copytree(ROOT, "fork", ignore=shutil.ignore_patterns(".*", "docs", "stored", "out", "out-*", "*.bin"))
     text = Path("fork", name).read_text()
     assert text.count(old) == 1
     Path("fork", name).write_text(text.replace(old, new))
