@@ -37,7 +37,7 @@ def ways_to_fit(s: Settings, c: GPT, speed: Speed, spare_ram: Callable[[Settings
     ways: list[_Way] = []
     for sacrifice, start, cost in starts:
         way = _mildest(replace(s, **start), c, speed)
-        if not way:
+        if not way or (start and speed(replace(s, **way.change), c)):  # it would fit without that start too
             continue
         change = start | way.change
         if {"state_dir", "state_ram_gb"} & start.keys():

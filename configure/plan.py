@@ -62,10 +62,10 @@ def count(n: int) -> str:
 
 
 def _duration(seconds: float) -> str:
-    unit, length = next(
-        pair for pair in (("days", 86400), ("hours", 3600), ("minutes", 60), ("s", 0)) if seconds >= 2 * pair[1]
-    )
-    return f"{seconds / (length or 1):,.1f} {unit}"
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.1f} s"
 
 
 class Planner:
@@ -239,8 +239,10 @@ class Planner:
         rows["keep"] += f"all would at up to {enough:,} tokens a step" if enough else "no step is small enough for all"
         if p.spill:
             rows["spill"] = f"the inputs of the first {p.spill} of {blocks} blocks wait for backward on the host"
-        length = f"{s.max_iters:,} steps" if s.epochs is None else f"{s.epochs:g} epochs"
-        rows["run"] = f"{length} on {s.dataset}, at a learning rate of {s.learning_rate:g}"
+        length, unit = (s.max_iters, "step") if s.epochs is None else (s.epochs, "epoch")
+        rows["run"] = (
+            f"{length:,.10g} {unit}{'' if length == 1 else 's'} on {s.dataset}, at a learning rate of {s.learning_rate:g}"
+        )
         if self._card and s.dtype == "bfloat16" and not p.lacks():
             seconds = self._seconds(needs, p, MACHINES[self._card])
             rows["time"] = f"{_duration(seconds)} a step"

@@ -33,8 +33,12 @@ def revive_stop_tokens(source: Folder, states: States, stops: list[int], data_fi
         row = source.row(predicting, token)
         return bool((others @ row >= _ALIKE * np.linalg.norm(others, axis=1) * np.linalg.norm(row)).sum() >= 2)
 
-    ends = [*tokenizer.stop_ids(families.text_of(source.config)), *(i for i in added if added[i] == "<|endoftext|>")]
-    for token in filter(untrained, stops):
+    generation = json.loads(source.files.get("generation_config.json", "{}"))
+    own_stops = [*tokenizer.stop_ids(families.text_of(source.config)), *tokenizer.stop_ids(generation)]
+    ends = [*own_stops, *(i for i in added if added[i] == "<|endoftext|>")]
+    for token in stops:
+        if token in own_stops or not untrained(token):  # a chat model stops well with a row that has hardly moved
+            continue
         never_trained = f"{source.name} was never trained on {added.get(token, token)}, which ends each reply"
         donor = next((end for end in ends if 0 <= end < size and not untrained(end)), None)
         if donor is None or not tables[predicting].train:

@@ -209,8 +209,8 @@ def test_adapters_may_not_replace_their_base(tokens):
     ("name", "gpu", "host"), [("meta-llama/Llama-3.1-70B", 24, 192), ("openai/gpt-oss-120b", 32, 256)]
 )
 def test_with_adapters_large_models_fit_a_workstation(name, gpu, host):
-    words = [*published.stand_in(name, Path("shape")), *flags(gpu_memory_gb=gpu, host_memory_gb=host, block_size=4096)]
-    words += flags(batch_size=1, gradient_accumulation_steps=4)
+    shape, _ = published.stand_in(name, Path("shape"))
+    words = [shape, *flags(gpu_memory_gb=gpu, host_memory_gb=host, block_size=4096, batch_size=1, step_tokens=16384)]
     with pytest.raises(Refusal, match="--lora_rank=16"):
         train.main([*words, "--dry_run"])
     bench.main(["predict", *words, "--lora_rank=16", "--json=figures.json"])

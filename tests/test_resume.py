@@ -216,6 +216,22 @@ def test_the_stored_checkpoint_and_data_set_of_format_1_keep_opening():
     assert log(key="loss") == pytest.approx(expected["losses"], rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "losses"),
+    [
+        ("recorded", [3.977613647778829, 3.7742022346047794, 3.6440094189766126]),
+        ("adapter", [4.91742726167043, 4.908994786879596, 4.926836918561887]),
+    ],
+)
+def test_stored_checkpoints_with_settings_and_checksums_keep_opening(name, losses, capsys):
+    """Both began from the stored checkpoint above, one with its MLP frozen. The losses are how those runs went on."""
+    stored = ROOT / "tests/stored/format1"
+    shutil.copytree(stored / "checkpoint", "base")
+    shutil.copytree(stored / name, "out/latest")
+    train.main(["--init_from=resume", f"--dataset={stored / 'data'}", "--max_iters=6", "--dtype=float32"])
+    assert log(key="loss") == pytest.approx(losses, rel=1e-5) and not capsys.readouterr().err
+
+
 def test_reads_from_any_place_in_a_file(monkeypatch):
     monkeypatch.setattr(disk, "_DETOUR", 8192)
     monkeypatch.setattr(disk, "_thread", threading.local())

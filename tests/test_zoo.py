@@ -32,7 +32,7 @@ from layers.attention import attend
 from ranks import Ranks
 from refusal import Refusal
 from replay import Runner
-from startup import find_origin
+from startup import find_origin, plan_run
 from zoo.grouped import Groups
 
 CHATS = ROOT / "tests/stored/format1/data"  # conversations of 40 to 90 tokens, so rows are padded
@@ -149,7 +149,7 @@ def test_with_everything_else(variant, capsys):
 
     tiled = usual | dict(tile_size=32, device="cpu")
     s, _ = settings.read(flags(**SMALL | tiled | dict(recompute="all"), dataset=CHATS))
-    room = tensor_bytes(Planner(s, Ranks(), ragged=True).plan(s, find_origin(s, {}).shape))
+    room = tensor_bytes(plan_run(s, find_origin(s, {}), Ranks()))
     capsys.readouterr()
     for ours, expected in zip(run(CHATS, "tiled", **tiled, gpu_memory_gb=(room - 1) / 1e9), whole, strict=True):
         assert ours == pytest.approx(expected, rel=2e-5)
