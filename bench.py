@@ -28,7 +28,9 @@ _MODES = {
 
 def main(argv: list[str]) -> None:
     mode = argv.pop(0) if argv and argv[0] in _MODES else ""
-    o, _ = settings.read(["--dry_run=True"] * (mode == "plan") + argv, Options)  # `plan` needs no device
+    if mode == "plan":  # which needs no device
+        argv = ["--dry_run=True", *argv]
+    o, _ = settings.read(argv, Options)
     if Ranks().size > 1:
         raise Refusal("bench.py measures one process; under torchrun, read tokens/s from train.py")
     for path in filter(None, (o.json, o.trace, o.plot)):

@@ -214,8 +214,10 @@ class Folder:
             path = self.path / f"optimizer/{state.unit.name}.state"
             stored |= tensors.index(path)
             for name, shape in state.unit.named.items():
-                for plane in ["m", "v"] + ["lo"] * (weights[name].dtype == "BF16"):
-                    tensors.expect(stored, path, f"{name}.{plane}", shape, ("I16",) if plane == "lo" else ("F32",))
+                tensors.expect(stored, path, f"{name}.m", shape, ("F32",))
+                tensors.expect(stored, path, f"{name}.v", shape, ("F32",))
+                if weights[name].dtype == "BF16":
+                    tensors.expect(stored, path, f"{name}.lo", shape, ("I16",))
         return stored
 
     def _low_halves(self, weights: dict[str, Stored]) -> dict[str, Stored]:
@@ -235,8 +237,8 @@ class Folder:
         if not self.adapter:
             return stored
         shapes = {name: shape for unit in model.units(self.adapted_shape) for name, shape in unit.named.items()}
-        for name in self.adapter.stored.keys() - shapes.keys():
-            raise Refusal(f"the adapter {self.name} has {name}, for which its base has no place")
+        if strays := sorted(self.adapter.stored.keys() - shapes.keys()):
+            raise Refusal(f"the adapter {self.name} has {strays[0]}, for which its base has no place")
         for name in (name for name in shapes if name.endswith((A, B))):
             tensors.expect(self.adapter.stored, self.name, name, shapes[name], ("F32", "BF16", "F16"))
         if _has_adapters(states):

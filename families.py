@@ -82,11 +82,8 @@ def text_of(config: Config) -> Config:
         return config
     inner = config.get("text_config") or config | {"model_type": None}
     outer = {key: config[key] for key in ("quantization_config", "tie_word_embeddings") if key in config}
-    return (
-        inner
-        | outer
-        | {"model_type": inner.get("model_type") or _WRAPPERS[config["model_type"]][1], "architectures": None}
-    )
+    kind = inner.get("model_type") or _WRAPPERS[config["model_type"]][1]
+    return inner | outer | {"model_type": kind, "architectures": None}
 
 
 def _read(config: Config, tensor_names: Collection[str] | None) -> GPT:

@@ -198,9 +198,11 @@ class Runner:
     def _loosen(self, *tensors: Tensor) -> list[Tensor]:
         """Fresh tensors, as the compiler would specialise on a view's base. It is told that B and T will change."""
         fresh = [t.detach() for t in tensors]
-        for t in fresh if self._compile and self._ragged else ():
-            for dim in range(min(2, t.ndim - t.is_floating_point())):
-                torch._dynamo.maybe_mark_dynamic(t, dim)
+        if self._compile and self._ragged:
+            for t in fresh:
+                leading = t.ndim - 1 if t.is_floating_point() else t.ndim  # ids have no width
+                for dim in range(min(2, leading)):
+                    torch._dynamo.maybe_mark_dynamic(t, dim)
         return fresh
 
 

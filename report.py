@@ -75,7 +75,7 @@ class Report:
         if run.resumed and s.eval_only:
             self.say(f"evaluating {run.out.latest} at step {run.progress.iter}")
         elif run.resumed:
-            nothing_left = "; the run is complete, so raise max_iters or epochs to train on" * run.finished
+            nothing_left = "; the run is complete, so raise max_iters or epochs to train on" if run.finished else ""
             self.say(f"resuming from {run.out.latest} at step {run.progress.iter}{nothing_left}")
         self._step_ended = time.perf_counter()
 

@@ -20,8 +20,9 @@ import model
 from checkpoint import Folder
 from configure.options import option, values
 from configure.settings import Settings, follow_device, for_run
-from data import records, tokenizer
+from data import tokenizer
 from data.chat import Chat
+from data.messages import tools_of
 from device import Device
 from ranks import Ranks
 from runs.outdir import OutDir
@@ -76,7 +77,7 @@ def _prompt(o: Options, codec: Any) -> list[int]:
     text = os.fsencode(text).decode(errors="replace") if any("\udc80" <= c <= "\udcff" for c in text) else text
     if o.chat:
         system = [{"role": "system", "content": o.system}] if o.system else []
-        tools = records.tools_of(Path(o.tools).read_text("utf-8-sig")) if o.tools else None
+        tools = tools_of(Path(o.tools).read_text("utf-8-sig")) if o.tools else None
         return Chat(codec).prompt([*system, {"role": "user", "content": text}], tools, o.thinking)
     if unknown := [c for c in dict.fromkeys(text) if c.strip() and not codec.encode(c, add_special_tokens=False)]:
         raise Refusal(f"the model's tokenizer has no token for {unknown[0]!r}")

@@ -89,7 +89,8 @@ class Engine:
         totals = Totals(self.units, self.device, self._lanes)
         xs = self._forward_pass(weights, batches, key, totals)
         totals.penalise()
-        total = self._head(next(weights), xs, targets, n_targets, [(key, last, batch.number) for batch in batches])
+        keys = [(key, last, batch.number) for batch in batches]
+        total = self._head(next(weights), xs, targets, n_targets, keys)
         loss = self._lanes.total(total)
         self._backward_pass(weights, xs, totals, loss, optimize)
         grad_norm = self._gradients.finish(loss, optimize)
@@ -108,9 +109,8 @@ class Engine:
             with self.device.span("compute", "forward", unit.name):
                 for j, batch in enumerate(batches):
                     keep = self._waiting.keeps_graph(i)
-                    xs[j], tape = self._runner.record(
-                        unit, w, xs[j], (key, i, batch.number), keep, real[j], self._roomy
-                    )
+                    its_key = (key, i, batch.number)  # which seeds its dropout
+                    xs[j], tape = self._runner.record(unit, w, xs[j], its_key, keep, real[j], self._roomy)
                     totals.add(i, tape.statistics)
                     self._waiting.add(i, tape)
             self._waiting.forward_ended(i)
@@ -223,9 +223,8 @@ class Engine:
         device, places = self.device, self._places(unit, slot)
         ours = [device.ranks.share(place) for _, place in places]
         updated = self._gradients.updated.get(unit.name)
-        uploaded = self._lanes.move(
-            "upload", "weights", unit.name, ours, [state.weight for state, _ in places], updated
-        )
+        on_host = [state.weight for state, _ in places]
+        uploaded = self._lanes.move("upload", "weights", unit.name, ours, on_host, updated)
 
         def gather() -> None:
             wait(uploaded)  # our share is in the slot before the other ranks get it

@@ -42,7 +42,9 @@ def _sized(o: Options, *words: str) -> Options:
 
 def _plan(o: Options) -> None:
     r = memory.measure(_sized(o, "--n_layer=8", "--gradient_accumulation_steps=4"))
-    pairs = [("host", "host_planned"), *[("device", "device_planned"), ("device_reserved", "device_budget")] * o.on_gpu]
+    pairs = [("host", "host_planned")]
+    if o.on_gpu:
+        pairs += [("device", "device_planned"), ("device_reserved", "device_budget")]
     for peak, planned in pairs:
         print(f"{peak}: peak {gb(r[peak])}, planned {gb(r[planned])}")
     if any(r[peak] > r[planned] for peak, planned in pairs):

@@ -131,7 +131,7 @@ def _family(name: str, o: Options) -> None:
     """
     with tempfile.TemporaryDirectory() as folder:
         sizes = published.tiny(name, 256 if o.on_gpu else 32)
-        experts = ["--router_loss=0.1"] * ("num_experts_per_tok" in sizes)
+        experts = ["--router_loss=0.1"] if "num_experts_per_tok" in sizes else []
         routed = [*published.stand_in(name, Path(folder, "routed"), **sizes), *experts]
         sizes |= {"num_experts_per_tok": published.TINY_EXPERTS} if experts else {}
         unrouted = [*published.stand_in(name, Path(folder, "unrouted"), **sizes), *experts]

@@ -105,8 +105,9 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
             rows, started = [], 0.0
             # An untimed step fills the pipeline, and its updates run in the timed ones. A new process takes one more,
             # as its first updates fault the moments' pages in.
-            for i in range(-1 if done else -2, o.steps):
-                if i == 0:
+            untimed = 1 if done else 2
+            for i in range(untimed + o.steps):
+                if i == untimed:
                     device.spans, started = [], time.perf_counter()
                 rows.append(train_step(o, c, trainer, data, done, first_row))
                 first_row += rows_in_step(o, data, first_row)
@@ -131,8 +132,9 @@ def _contestants(o: Options) -> list[str]:
         usual = ["nanomega", "resident", "checkpointed", "serial"]
         return usual + [name for name in _BASELINES if "deepspeed" in name and importlib.util.find_spec("deepspeed")]
     names = [name for name in o.baselines.split(",") if name not in ("", "none")]
-    for name in set(names) - _BASELINES.keys():
-        raise Refusal(f"unknown baseline {name}{nearest(name, _BASELINES)}")
+    for name in names:
+        if name not in _BASELINES:
+            raise Refusal(f"unknown baseline {name}{nearest(name, _BASELINES)}")
     return ["nanomega", *names]
 
 

@@ -12,10 +12,11 @@ Change = dict[str, Any]
 Speed = Callable[[Settings, GPT], float | None]  # predicted tokens a second; None if the run does not fit
 _TILES = (8192, 4096, 2048, 1024)
 _SHORTEST_ROW = 128
+_ONLY_SPEED, _STEP_SIZE, _ROW_LENGTH, _FULL_TRAINING = range(4)  # what a way gives up, the least first
 
 
 class _Way(NamedTuple):
-    sacrifice: int  # of what the run is meant to be: nothing but speed, the step's size, the rows' length, or more
+    sacrifice: int
     speed: float
     change: Change
     cost: str
@@ -24,15 +25,15 @@ class _Way(NamedTuple):
 def ways_to_fit(s: Settings, c: GPT, speed: Speed, spare_ram: Callable[[Settings], int]) -> list[str]:
     """Flags with which the run fits, each with its cost, the cheapest first."""
     running = {"clip_mode": "running"} if s.keeps_gradients else {}
-    starts: list[tuple[int, Change, str]] = [(0, {}, "")]
+    starts: list[tuple[int, Change, str]] = [(_ONLY_SPEED, {}, "")]
     if s.trains and running:
-        starts.append((0, running, "an estimated clip"))
+        starts.append((_ONLY_SPEED, running, "an estimated clip"))
     if s.trains and not s.state_dir and not s.lora_rank:
-        starts.append((0, running | {"state_dir": "scratch"}, "optimizer state on disk, which is slow"))
+        starts.append((_ONLY_SPEED, running | {"state_dir": "scratch"}, "optimizer state on disk, which is slow"))
     if s.trains and s.state_dir and s.state_ram_gb:
-        starts.append((0, {"state_ram_gb": 0}, "more state on disk"))
+        starts.append((_ONLY_SPEED, {"state_ram_gb": 0}, "more state on disk"))
     if s.trains and s.init_from not in ("scratch", "resume") and not s.lora_rank and not s.random_init:
-        starts.append((3, {"lora_rank": 16}, "adapters, not full training"))
+        starts.append((_FULL_TRAINING, {"lora_rank": 16}, "adapters, not full training"))
 
     ways: list[_Way] = []
     for sacrifice, start, cost in starts:
@@ -62,7 +63,7 @@ def _flags(change: Change) -> str:
 def _mildest(s: Settings, c: GPT, speed: Speed) -> _Way | None:
     """The fastest way to cut up the largest step that can fit."""
     if speed(s, c):
-        return _Way(0, 0, {}, "")
+        return _Way(_ONLY_SPEED, 0, {}, "")
     for rows, block_size in _smaller_steps(s):
         changes = list(_cuts(s, rows, block_size))
         if not speed(replace(s, **changes[-1]), c):  # the leanest
@@ -71,12 +72,10 @@ def _mildest(s: Settings, c: GPT, speed: Speed) -> _Way | None:
         # Of those that are about as fast, the one that changes least.
         change = min((change for change, it in zip(changes, speeds) if it >= 0.98 * max(speeds)), key=len)
         if block_size < s.block_size:
-            return _Way(2, 0, change, "shorter rows")
-        return (
-            _Way(1, 0, change, "fewer tokens a step")
-            if rows < s.rows
-            else _Way(0, 0, change, "the same step in smaller pieces")
-        )
+            return _Way(_ROW_LENGTH, 0, change, "shorter rows")
+        if rows < s.rows:
+            return _Way(_STEP_SIZE, 0, change, "fewer tokens a step")
+        return _Way(_ONLY_SPEED, 0, change, "the same step in smaller pieces")
     return None
 
 
@@ -91,12 +90,10 @@ def _cuts(s: Settings, rows: int, block_size: int) -> Iterator[Change]:
     """Micro-batches and tiles for a step of that size, down to the smallest."""
     sizes = [n for n in range(min(s.batch_size, rows), 0, -1) if rows % n == 0]
     for batch_size in dict.fromkeys([*sizes[:3], 1]):
+        step = {"gradient_accumulation_steps": rows // batch_size}
+        if s.step_tokens:
+            step = {"step_tokens": rows * block_size}
         for tile_size in (s.tile_size, *(tile for tile in _TILES if tile < s.tile_size)):
-            step = (
-                {"step_tokens": rows * block_size}
-                if s.step_tokens
-                else {"gradient_accumulation_steps": rows // batch_size}
-            )
             wanted = {"block_size": block_size, "batch_size": batch_size, **step, "tile_size": tile_size}
             yield {name: value for name, value in wanted.items() if value != getattr(s, name)}
 

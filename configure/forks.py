@@ -40,8 +40,8 @@ def beyond(c: GPT, as_read_back: GPT) -> dict[str, Any]:
 
 
 def restored(c: GPT, saved: dict[str, Any]) -> GPT:
-    for name in saved.keys() - vars(c).keys():
-        raise Refusal(f"it was saved by a fork whose model has the field {name}, which this one does not have")
+    if unknown := sorted(saved.keys() - vars(c).keys()):
+        raise Refusal(f"it was saved by a fork whose model has the field {unknown[0]}, which this one does not have")
     return replace(c, **{name: _as_tuples(value) for name, value in saved.items()})
 
 

@@ -4,9 +4,25 @@ host    120.27B x 12 B = 1,443 GB, and three gradient buffers of 1.38B x 2 B = 8
 device  87 saved inputs x 40,960 tokens x 12,288 x 2 B = 88 GB, and slots for a block of 1.38B x 14 B = 19 GB.
 """
 
-out_dir, dataset = "out-gpt120b", "fineweb-edu"
-n_layer, n_embd, n_head, n_kv_head, n_hidden, vocab_size = 86, 12288, 96, 8, 28672, 50304
-gradient_accumulation_steps, batch_size, block_size = 5, 2, 4096  # 40,960 tokens a step; under 19k, the GPU waits
+out_dir = "out-gpt120b"
+dataset = "fineweb-edu"
+
+n_layer = 86
+n_embd = 12288
+n_head = 96
+n_kv_head = 8
+n_hidden = 28672
+vocab_size = 50304
+
+gradient_accumulation_steps = 5  # 40,960 tokens a step; under 19k, the GPU waits
+batch_size = 2
+block_size = 4096
 clip_mode = "running"
-learning_rate, warmup_iters, max_iters = 6e-5, 200, 10_000
-eval_interval, log_interval, save_minutes = 250, 1, 240  # a save takes 12 minutes at 2 GB/s
+
+learning_rate = 6e-5
+warmup_iters = 200
+max_iters = 10_000
+
+eval_interval = 250
+log_interval = 1
+save_minutes = 240  # a save takes 12 minutes at 2 GB/s

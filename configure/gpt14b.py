@@ -4,9 +4,25 @@ host    14.77B x 14 B = 207 GB (182 GB with clip_mode="running").
 device  49 saved inputs x 98,304 tokens x 5,120 x 2 B = 49 GB, and slots for the head of 0.78B x 14 B = 11 GB.
 """
 
-out_dir, dataset = "out-gpt14b", "fineweb-edu"
-n_layer, n_embd, n_head, n_kv_head, n_hidden, vocab_size = 48, 5120, 40, 8, 13824, 152064
-qkv_bias, rope_theta = True, 1e6
-gradient_accumulation_steps, batch_size, block_size = 6, 8, 2048  # 98,304 tokens a step; under 49k, the GPU waits
-learning_rate, warmup_iters, max_iters = 2e-4, 200, 10_000
-eval_interval, log_interval = 250, 1
+out_dir = "out-gpt14b"
+dataset = "fineweb-edu"
+
+n_layer = 48
+n_embd = 5120
+n_head = 40
+n_kv_head = 8
+n_hidden = 13824
+vocab_size = 152064
+qkv_bias = True
+rope_theta = 1e6
+
+gradient_accumulation_steps = 6  # 98,304 tokens a step; under 49k, the GPU waits
+batch_size = 8
+block_size = 2048
+
+learning_rate = 2e-4
+warmup_iters = 200
+max_iters = 10_000
+
+eval_interval = 250
+log_interval = 1

@@ -4,10 +4,27 @@ host    32.76B x 12 B = 393 GB, and three gradient buffers of 0.78B x 2 B = 5 GB
 device  65 saved inputs x 65,536 tokens x 5,120 x 2 B = 44 GB, and slots for the head of 0.78B x 14 B = 11 GB.
 """
 
-out_dir, dataset = "out-gpt32b", "fineweb-edu"
-n_layer, n_embd, n_head, n_kv_head, n_hidden, vocab_size = 64, 5120, 40, 8, 27648, 152064
-qkv_bias, rope_theta = True, 1e6
-gradient_accumulation_steps, batch_size, block_size = 4, 4, 4096  # 65,536 tokens a step
+out_dir = "out-gpt32b"
+dataset = "fineweb-edu"
+
+n_layer = 64
+n_embd = 5120
+n_head = 40
+n_kv_head = 8
+n_hidden = 27648
+vocab_size = 152064
+qkv_bias = True
+rope_theta = 1e6
+
+gradient_accumulation_steps = 4  # 65,536 tokens a step
+batch_size = 4
+block_size = 4096
 clip_mode = "running"
-learning_rate, warmup_iters, max_iters = 1.5e-4, 200, 10_000
-eval_interval, log_interval, save_minutes = 250, 1, 120
+
+learning_rate = 1.5e-4
+warmup_iters = 200
+max_iters = 10_000
+
+eval_interval = 250
+log_interval = 1
+save_minutes = 120

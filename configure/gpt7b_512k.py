@@ -4,9 +4,26 @@ A block's input is 524,288 x 3,584 x 2 B = 3.8 GB, and there are 29: those that 
 the host, beside 7.62B x 14 B = 107 GB of state. Token-wise work runs in 32 tiles of 16,384 tokens.
 """
 
-out_dir, dataset = "out-gpt7b-512k", "fineweb-edu"
-n_layer, n_embd, n_head, n_kv_head, n_hidden, vocab_size = 28, 3584, 28, 4, 18944, 152064
-qkv_bias, rope_theta = True, 1e7
-gradient_accumulation_steps, batch_size, block_size = 1, 1, 524_288
-learning_rate, warmup_iters, max_iters = 1e-4, 20, 1000
-eval_interval, eval_iters, log_interval = 50, 2, 1
+out_dir = "out-gpt7b-512k"
+dataset = "fineweb-edu"
+
+n_layer = 28
+n_embd = 3584
+n_head = 28
+n_kv_head = 4
+n_hidden = 18944
+vocab_size = 152064
+qkv_bias = True
+rope_theta = 1e7
+
+gradient_accumulation_steps = 1
+batch_size = 1
+block_size = 524_288
+
+learning_rate = 1e-4
+warmup_iters = 20
+max_iters = 1000
+
+eval_interval = 50
+eval_iters = 2
+log_interval = 1

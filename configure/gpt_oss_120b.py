@@ -6,8 +6,20 @@ step    A token uses only 5.1B parameters, while the link and Adam move all of t
         micro-batch adds to all of a block's fp32 sums, 12 B x 3.21B, so a micro-batch must be large.
 """
 
-out_dir, init_from, dataset = "out-gpt-oss-120b", "openai/gpt-oss-120b", "fineweb-edu"
-step_tokens, batch_size, block_size = 327_680, 8, 4096  # 32,768 tokens at a time
+out_dir = "out-gpt-oss-120b"
+init_from = "openai/gpt-oss-120b"
+dataset = "fineweb-edu"
+
+step_tokens = 327_680
+batch_size = 8  # 32,768 tokens at a time
+block_size = 4096
 clip_mode = "running"
-learning_rate, warmup_iters, max_iters, weight_decay = 1e-5, 20, 1000, 0.0
-eval_interval, log_interval, save_minutes = 100, 1, 240  # a save takes 12 minutes at 2 GB/s
+
+learning_rate = 1e-5
+warmup_iters = 20
+max_iters = 1000
+weight_decay = 0.0
+
+eval_interval = 100
+log_interval = 1
+save_minutes = 240  # a save takes 12 minutes at 2 GB/s

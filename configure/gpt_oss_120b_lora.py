@@ -5,8 +5,21 @@ device  two slots for a block of 3.21B x 2 B = 13 GB, and 37 saved inputs x 32,7
 step    The weights go up twice in a step, 467 GB in all, so more tokens a step cost little more time.
 """
 
-out_dir, init_from, dataset = "out-gpt-oss-120b-lora", "openai/gpt-oss-120b", "fineweb-edu"
-lora_rank, lora_alpha = 16, 32
-step_tokens, batch_size, block_size = 32_768, 4, 4096
-learning_rate, warmup_iters, max_iters, weight_decay = 2e-4, 20, 1000, 0.0
-eval_interval, log_interval = 100, 1
+out_dir = "out-gpt-oss-120b-lora"
+init_from = "openai/gpt-oss-120b"
+dataset = "fineweb-edu"
+
+lora_rank = 16
+lora_alpha = 32
+
+step_tokens = 32_768
+batch_size = 4
+block_size = 4096
+
+learning_rate = 2e-4
+warmup_iters = 20
+max_iters = 1000
+weight_decay = 0.0
+
+eval_interval = 100
+log_interval = 1

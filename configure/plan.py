@@ -136,11 +136,12 @@ class Planner:
         def too_many(keep: int) -> bool:
             trial = self._with(needs, plan.roomy, keep=keep)
             if needs.s.on_gpu and trial.device_free:
-                return bool(
-                    replace(trial, device_free=trial.device_free - int(_KEPT_MARGIN_ON_GPU * trial.keep_bytes)).lacks()
-                )
-            margin = _KEPT_MARGIN_IN_RAM * trial.keep_bytes * self._ranks.local_size
-            return bool(replace(trial, host_free=trial.host_free - int(margin)).lacks())
+                margin = _KEPT_MARGIN_ON_GPU * trial.keep_bytes
+                trial = replace(trial, device_free=trial.device_free - int(margin))
+            else:
+                margin = _KEPT_MARGIN_IN_RAM * trial.keep_bytes * self._ranks.local_size
+                trial = replace(trial, host_free=trial.host_free - int(margin))
+            return bool(trial.lacks())
 
         keep = 0 if plan.spill else bisect.bisect(range(1, len(needs.blocks) + 1), False, key=too_many)
         return self._with(needs, plan.roomy, keep=keep) if keep else plan
@@ -225,7 +226,8 @@ class Planner:
         if self._ranks.size > 1:
             text += f", over {self._ranks.size} ranks"
         if trained < n:
-            text += f"; {count(trained)}{' in adapters' * bool(c.tuning.rank)} train, and the rest are frozen"
+            where = " in adapters" if c.tuning.rank else ""
+            text += f"; {count(trained)}{where} train, and the rest are frozen"
         return text
 
     def _training_rows(self, needs: Needs, p: Plan, c: model.GPT) -> dict[str, str]:
@@ -240,9 +242,8 @@ class Planner:
         if p.spill:
             rows["spill"] = f"the inputs of the first {p.spill} of {blocks} blocks wait for backward on the host"
         length, unit = (s.max_iters, "step") if s.epochs is None else (s.epochs, "epoch")
-        rows["run"] = (
-            f"{length:,.10g} {unit}{'' if length == 1 else 's'} on {s.dataset}, at a learning rate of {s.learning_rate:g}"
-        )
+        plural = "" if length == 1 else "s"
+        rows["run"] = f"{length:,.10g} {unit}{plural} on {s.dataset}, at a learning rate of {s.learning_rate:g}"
         if self._card and s.dtype == "bfloat16" and not p.lacks():
             seconds = self._seconds(needs, p, MACHINES[self._card])
             rows["time"] = f"{_duration(seconds)} a step"

@@ -5,8 +5,20 @@ device  49 saved inputs x 196,608 tokens x 2,048 x 2 B = 39 GB, and slots for a 
 step    A token uses only 3.0B parameters, while the link and Adam move all of them, so a step must be long.
 """
 
-out_dir, init_from, dataset = "out-qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B", "fineweb-edu"
-step_tokens, batch_size, block_size = 196_608, 8, 4096  # 32,768 tokens at a time
+out_dir = "out-qwen3-30b-a3b"
+init_from = "Qwen/Qwen3-30B-A3B"
+dataset = "fineweb-edu"
+
+step_tokens = 196_608
+batch_size = 8  # 32,768 tokens at a time
+block_size = 4096
 clip_mode = "running"
-learning_rate, warmup_iters, max_iters, weight_decay = 1e-5, 20, 1000, 0.0
-eval_interval, log_interval, save_minutes = 100, 1, 120
+
+learning_rate = 1e-5
+warmup_iters = 20
+max_iters = 1000
+weight_decay = 0.0
+
+eval_interval = 100
+log_interval = 1
+save_minutes = 120

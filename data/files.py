@@ -48,14 +48,17 @@ def expand(inputs: list[str], out: Path, skip: Skip) -> list[Path]:
         if not matches:
             raise Refusal(f"{word}: no such file or folder, and no file matches it")
         for match in map(Path, matches):
-            for path in _data_among(list(_walk(match, out.resolve(), skip)), skip) if match.is_dir() else [match]:
+            paths = _data_among(list(_walk(match, out.resolve(), skip)), skip) if match.is_dir() else [match]
+            for path in paths:
                 found.setdefault(path.resolve(), path)
     return list(found.values())
 
 
 def _walk(folder: Path, out: Path, skip: Skip, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     here = folder.resolve()
-    for path in sorted(folder.iterdir()) if here not in above else ():
+    if here in above:  # a link has led back up
+        return
+    for path in sorted(folder.iterdir()):
         if path.resolve() == out or (here == out and path.name in (*store.FILES, "tokenizer", ".lock")):
             continue  # what an earlier run of this command wrote
         if path.name.startswith(".") or path.name in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"):

@@ -234,7 +234,8 @@ class Split:
         rows, room = 0, tokens
         for start in itertools.count(first, _AHEAD):
             order = self._order(start, _AHEAD, seed)
-            for length in [self._block] * _AHEAD if self._spans is None else (self._spans[order, 1] - 1).tolist():
+            lengths = [self._block] * _AHEAD if self._spans is None else (self._spans[order, 1] - 1).tolist()
+            for length in lengths:
                 if rows and length > room:
                     yield rows
                     rows, room = 0, tokens

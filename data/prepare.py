@@ -204,9 +204,9 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
         raise Refusal(f"{named[0]} is both the input and --val, which leaves nothing to train on; see --val_fraction")
     if clash := {(out / name).resolve() for name in store.FILES} & {path.resolve() for path in paths + val_paths}:
         raise Refusal(f"the input {clash.pop()} would be overwritten; choose another --out")
-    for path in store.foreign_files(out):
+    if foreign := store.foreign_files(out):
         raise Refusal(
-            f"{path} is in the way of the data set's own, and nanomega did not write it; choose another --out"
+            f"{foreign[0]} is in the way of the data set's own, and nanomega did not write it; choose another --out"
         )
     text = tokenizer.Text(o.tokenizer, _template(o.chat_template))
     encoder = workers.Encoder(text, o.special_tokens)

@@ -45,8 +45,9 @@ def fill(states: States, stored: dict[str, Stored], moments: bool, trusted: Cont
             to.write(Planes(high, low).read())
         else:
             to.write(torch.from_numpy(as_float32(read(name, offset, n), dtype)))
-        for plane in ("m", "v") if moments and state.train else ():
-            read(f"{name}.{plane}", offset, n, getattr(to, plane))
+        if moments and state.train:
+            read(f"{name}.m", offset, n, to.m)
+            read(f"{name}.v", offset, n, to.v)
 
     each_block(states, fill_block, "loading", write=True, size=1 << 23)  # direct reads are fast when large
     return tally

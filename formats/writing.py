@@ -37,8 +37,10 @@ def _contents(states: States, optimizer: bool, arrangement: Arrangement) -> dict
             for stored, shape in arrangement.names(state.unit, name).items():
                 if stored not in arrangement.carried:
                     files[file][stored] = dtype, shape
+        if not (optimizer and state.train):
+            continue
         planes = {"m": "F32", "v": "F32"} | ({"lo": "I16"} if dtype == "BF16" else {})
-        for plane, kind in planes.items() if optimizer and state.train else ():
+        for plane, kind in planes.items():
             for name, shape in state.unit.shapes.items():
                 files[f"optimizer/{unit}.state"][f"{state.unit.prefix}{name}.{plane}"] = kind, shape
     for name, tensor in arrangement.carried.items():
@@ -117,8 +119,10 @@ def write(
             record = hub.parse_json(files[STATE], STATE) | {"checksums": sums}
             (folder / STATE).write_bytes(hub.to_json(record | {"checksum": checksums.of_record(record)}))
             sync(folder / STATE)
-        for name in ("optimizer", ".", "..") if optimizer else (".", ".."):
-            sync(folder / name)
+        if optimizer:
+            sync(folder / "optimizer")
+        sync(folder)
+        sync(folder / "..")
 
     ranks.together(create, everyone=False)
     ranks.together(fill)

@@ -278,8 +278,9 @@ def _remove(folder: Path, manifest: Manifest, weights: bool = True) -> None:
     """The optimizer's files, and the others too if `weights`. What the user has put there stays."""
     if weights and _is_whole(folder):
         (folder / _MANIFEST).rename(folder / _UNFINISHED)  # so that a kill leaves nothing that passes for whole
-    names = sorted(manifest.files, key=lambda name: name != checkpoint.STATE)
-    for name in [*names, _UNFINISHED] if weights else [name for name in names if name.startswith("optimizer/")]:
+    names = sorted(manifest.files, key=lambda name: name != checkpoint.STATE)  # first, what vouches for the rest
+    names = [*names, _UNFINISHED] if weights else [name for name in names if name.startswith("optimizer/")]
+    for name in names:
         if (folder / name).parent in (folder, folder / "optimizer"):
             (folder / name).unlink(missing_ok=True)
     for emptied in (folder / "optimizer", folder):

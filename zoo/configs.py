@@ -96,8 +96,8 @@ def _rotary(config: Config, head_dim: int, own_keys: Sequence[str]) -> dict[str,
         raise Refusal("rotary parameters that differ by layer are not implemented")
     if kind not in _ROPE_KEYS:
         raise Refusal(f"the rotary type {kind!r} is not implemented, only {', '.join(_ROPE_KEYS)}")
-    for key in sorted(rope.keys() - {*_ANY_ROPE, *_ROPE_KEYS[kind], *own_keys}):
-        raise Refusal(f"the rotary parameter {key} is not implemented")
+    if unknown := sorted(rope.keys() - {*_ANY_ROPE, *_ROPE_KEYS[kind], *own_keys}):
+        raise Refusal(f"the rotary parameter {unknown[0]} is not implemented")
     share = rope.get("partial_rotary_factor", 1)
     if share != 1 and "partial_rotary_factor" not in own_keys:
         raise Refusal("partial_rotary_factor is not implemented for this family")

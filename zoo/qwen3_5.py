@@ -239,7 +239,7 @@ def _delta_costs(c: Qwen35, load: Load) -> Costs:
     )
     if not c.tile:
         return result + Costs(
-            saved=saved if not load.compiled else saved_compiled,
+            saved=saved_compiled if load.compiled else saved,
             saved_compiled=saved_compiled,
             scratch=scratch,
             forward_scratch=scratch,
@@ -275,16 +275,15 @@ def _fields(config: dict[str, Any]) -> dict[str, Any]:
         raise Refusal(f"partial_rotary_factor gives {rotary_size} channels, and must give an even share of a head")
     kinds = configs.layer_types(config, ("linear_attention", "full_attention"))
     every = configs.size(config, "full_attention_interval")
-    attends = (
-        [kind == "full_attention" for kind in kinds]
-        if kinds
-        else [(i + 1) % every == 0 for i in range(fields["n_layer"])]
-    )
+    if kinds:
+        attention_layers = [layer for layer, kind in enumerate(kinds) if kind == "full_attention"]
+    else:
+        attention_layers = list(range(every - 1, fields["n_layer"], every))
     return fields | {
         "qk_norm": True,
         "biases": configs.ATTENTION if config.get("attention_bias") else (),
         "rotary_size": rotary_size,
-        "attention_layers": tuple(layer for layer, yes in enumerate(attends) if yes),
+        "attention_layers": tuple(attention_layers),
     }
 
 
