@@ -18,7 +18,7 @@ def test_compiled_bfloat16_trains_as_eager_does(kind):
     if kind == "text":
         Path("a.txt").write_text(TEXT)
         prepare.main(["a.txt", "--out=data", "--tokenizer=bytes"])
-        dataset, settings = "data", QWEN | dict(tie_embeddings=True)
+        dataset, settings = "data", QWEN | dict(tie_embeddings=True, recompute="all")
     else:
         dataset = ROOT / "tests/stored/format1/data"
         settings = QWEN | dict(block_size=90, vocab_size=257, gradient_accumulation_steps=2)
@@ -27,7 +27,8 @@ def test_compiled_bfloat16_trains_as_eager_does(kind):
     run(dataset, "start", **settings | dict(max_iters=0))
     run(dataset, "eager", **settings)
     run(dataset, **settings, compile=True)
-    assert 3 <= counters["stats"]["unique_graphs"] <= 5  # a block's two directions, for one row and for more; the head
+    # The head's graph, and two for a block: recomputed, its two directions; kept, for one row and for more.
+    assert counters["stats"]["unique_graphs"] == 3
     assert log(key="loss") == pytest.approx(log("eager", "loss"), rel=2e-3)
     assert log(key="grad_norm") == pytest.approx(log("eager", "grad_norm"), rel=2e-2)
     assert log(key="loss")[-1] < log(key="loss")[0] - 0.2
