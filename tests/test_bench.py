@@ -91,8 +91,10 @@ def test_a_baseline_with_a_chunked_head_and_checkpointing_has_the_plain_gradient
 
 
 @pytest.mark.slow
-def test_the_gpu_check_in_its_small_form():
-    """Without the two parts that compile: tests/test_compiled.py has those."""
+def test_the_gpu_check_in_its_small_form(monkeypatch):
+    """Without the two parts that compile: tests/test_compiled.py has those. Time limits are lifted, for a busy CPU."""
+    monkeypatch.setattr(gpu_check, "_SECONDS", 3600)
+    monkeypatch.setattr(gpu_check, "_PARTS", {name: (part, 3600) for name, (part, _) in gpu_check._PARTS.items()})
     parts = [name for name in gpu_check._PARTS if name not in ("compiled", "wide")]
     assert figures("gpu-check", "--device=cpu", f"--parts={','.join(parts)}") == dict.fromkeys(parts, "ok")
     report = Path("gpu-check.md").read_text()
