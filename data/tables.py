@@ -32,7 +32,10 @@ def read(
     if len(set(named)) < len(named):
         raise Refusal(f"{path}:{above + 1}: two columns have the same name, among {', '.join(named)}")
     csv.field_size_limit(limit)
-    rows = csv.reader(itertools.chain(first_lines[above + 1 :], lines), delimiter=separator, strict=True)
+    header = first_lines[above]
+    spaced = header.count(separator + " ") == header.count(separator) > 0  # as people type; else spaces are the cell's
+    below = itertools.chain(first_lines[above + 1 :], lines)
+    rows = csv.reader(below, delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
         line = above + 2 + rows.line_num
         try:

@@ -316,6 +316,13 @@ def test_what_would_train_the_wrong_thing_is_refused(name, content, message):
         prepared(content, name, tokenizer=LETTERS)
 
 
+@pytest.mark.parametrize(
+    ("content", "text"), [('id, text\n1, "a, b"\n', "a, b"), ("id, text\n1, a\n", "a"), ("id,text\n1,  a\n", "  a")]
+)
+def test_a_space_after_the_separator_is_layout_only_if_the_header_has_it(content, text):
+    assert prepared(content, "in.csv", tokenizer=LETTERS) == prepared([{"text": text}], tokenizer=LETTERS)
+
+
 def test_a_folder_from_the_hub(capsys):
     Path("hub/data").mkdir(parents=True)
     for name, content in {
