@@ -8,7 +8,7 @@ from model import GPT
 from refusal import Refusal
 
 KEY = "nanomega"  # in config.json
-_OF_THE_RUN = ("dropout", "tile", "tuning", "router_loss", "windows")  # and not of the weights
+_OF_THE_RUN = ("dropout", "tile", "tuning", "router_loss", "balance_each_layer", "windows")  # and not of the weights
 _IN_CONFIG_JSON = (
     *("n_layer", "n_embd", "n_head", "n_kv_head", "head_dim", "n_hidden", "vocab_size", "tie_embeddings", "qk_norm"),
     *("biases", "norm_eps", "rope_theta", "rope_scaling", "rope_type", "pad_id"),

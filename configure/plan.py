@@ -248,7 +248,7 @@ class Planner:
             seconds = self._seconds(needs, p, MACHINES[self._card])
             rows["time"] = f"{_duration(seconds)} a step"
             rows["time"] += f", {_duration(seconds * s.max_iters)} in all" if s.epochs is None else ""
-            rows["time"] += f" (predicted for an {self._card})"
+            rows["time"] += f" (predicted for the {self._card})"
         return rows
 
     def _scratch_row(self, s: Settings, p: Plan) -> str:

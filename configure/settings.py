@@ -88,6 +88,7 @@ class Settings:
     )
     random_init: bool = option(False, "init_from gives only the shape and the tokenizer; the weights start at random")
     router_loss: float = option(0.0, "the coefficient of the experts' balance loss, whatever a config.json says", 0)
+    balance_each_layer: bool = option(False, "take that loss layer by layer, not pooled as transformers does")
     step_tokens: int | None = option(None, "a step takes the next whole rows that fit in this many tokens", 1)
     freeze: str | None = option(None, "tensors that never change: patterns over their names, with commas between them")
     lora_rank: int = option(0, "train adapters of this rank in place of the model; 0 trains the model", 0)
@@ -222,7 +223,7 @@ def for_run(c: GPT, s: Settings) -> GPT:
     if s.lora_rank and not c.tuning.rank:
         c = replace(c, tuning=replace(adapters_of(s), frozen=c.tuning.frozen))
     if isinstance(c, Mixture):
-        return replace(c, router_loss=s.router_loss)
+        return replace(c, router_loss=s.router_loss, balance_each_layer=s.balance_each_layer)
     if s.router_loss:
         raise Refusal(f"router_loss={s.router_loss}, but this model has no experts")
     return c

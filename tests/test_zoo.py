@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from test_engine import check_gradients
 from test_pretrained import edit_config, our_logits
 from test_ranks import torchrun
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 import bench
 import checkpoint
@@ -100,6 +101,12 @@ def settings_for(variant):
     return common | dict(decay_lr=False, learning_rate=1e-3, router_loss=0.5 * has_experts(variant))
 
 
+def padded_step(i):
+    split = loader.Dataset(str(CHATS)).split("train", 96, 264)
+    rows = [[torch.tensor(t) for t in row] for row in split.take(3 * i, 3, 1337).rows]
+    return (torch.nn.utils.rnn.pad_sequence(ts, True, pad) for ts, pad in zip(zip(*rows), (-1, model.IGNORE)))
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_and_ten_steps_equal_transformers(variant):
     """transformers takes each step as one padded batch, and nanomega as micro-batches of its own cutting."""
@@ -110,10 +117,8 @@ def test_logits_and_ten_steps_equal_transformers(variant):
     optimizer = torch.optim.AdamW(
         [{"params": [p], "weight_decay": 0.1 * d} for p, d in decays.items()], 1e-3, (0.9, 0.95)
     )
-    split = loader.Dataset(str(CHATS)).split("train", 96, 264)
     for i, ours in enumerate(log()):
-        rows = [[torch.tensor(t) for t in row] for row in split.take(3 * i, 3, 1337).rows]
-        x, y = (torch.nn.utils.rnn.pad_sequence(ts, True, pad) for ts, pad in zip(zip(*rows), (-1, model.IGNORE)))
+        x, y = padded_step(i)
         out = theirs(
             x.clamp(min=0), attention_mask=x >= 0, **{"output_router_logits": True} if has_experts(variant) else {}
         )
@@ -342,6 +347,20 @@ def test_random_init_reads_no_weights_and_resumes_as_itself(variant):
     assert variant != "qwen3_moe" or stored("out/latest").keys() == names
     with pytest.raises(Refusal, match="began with random_init=True"):
         run(CHATS, **usual | dict(random_init=False))
+
+
+def test_balancing_each_layer_is_the_mean_of_transformers_loss_for_one_layer():
+    theirs = make("qwen3_moe")
+    run(CHATS, **settings_for("qwen3_moe"), max_iters=1, balance_each_layer=True)
+    x, y = padded_step(0)
+    out = theirs(x.clamp(min=0), attention_mask=x >= 0, output_router_logits=True)
+    sizes = theirs.num_experts, theirs.num_experts_per_tok
+    balance = torch.stack([load_balancing_loss_func((layer,), *sizes, x >= 0) for layer in out.router_logits]).mean()
+    (F.cross_entropy(out.logits.flatten(0, 1), y.flatten()) + 0.5 * balance).backward()
+    norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+    assert balance.item() != pytest.approx(out.aux_loss.item(), rel=1e-3)
+    assert (log()[0]["router_loss"], log()[0]["grad_norm"]) == pytest.approx((balance.item(), norm.item()), rel=2e-5)
+    assert "balance_each_layer" not in Path("out/latest/config.json").read_text()
 
 
 def test_router_loss_needs_experts(tokens):

@@ -35,6 +35,7 @@ class Mixture(GPT):
     n_active: int = 0  # for each token
     expert_width: int = 0
     router_loss: float = 0.0  # the balance loss's coefficient, which belongs to the run
+    balance_each_layer: bool = False  # and so does this
 
     @property
     def widest(self) -> int:
@@ -79,11 +80,13 @@ def _route(c: Mixture, logits: Tensor, notes: Notes) -> Tensor:  # (B, T, E) -> 
 
 
 def _balance(c: Mixture, totals: Statistics) -> tuple[Tensor | None, Statistics]:
-    """transformers' loss, pooled over the layers, which is k at perfect balance. The totals are (layers, E)."""
-    picks = totals["picks"].detach()
-    tokens = picks.sum() / c.n_active
-    loss = c.n_experts * (picks.sum(0) / tokens * totals["chances"].sum(0) / tokens).sum()
+    """transformers' loss, which is k at perfect balance. The totals are (layers, E)."""
+    picks, chances = totals["picks"].detach(), totals["chances"]
     load = picks / picks.mean(1, keepdim=True)  # 1 is an even share of a layer's tokens
+    if not c.balance_each_layer:  # transformers pools them, as if they were one layer
+        picks, chances = picks.sum(0, keepdim=True), chances.sum(0, keepdim=True)
+    tokens = picks.sum(1, keepdim=True) / c.n_active
+    loss = c.n_experts * (picks / tokens * chances / tokens).sum(1).mean()
     figures = {"router_loss": loss, "expert_load_max": load.max(), "expert_load_min": load.min()}
     return c.router_loss * loss if c.router_loss else None, figures
 
