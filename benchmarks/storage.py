@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -97,8 +98,20 @@ def run(o: Options) -> dict[str, Any]:
         rates[name].append(nbytes / (time.perf_counter() - started))
         extra[name] = max(extra[name], machine.peak_memory() - steady)
 
+    def save_and_resume(checked: bool) -> None:
+        path, kind = folder / "paired", "checked" if checked else "unchecked"
+        # A virtual machine can be three times slower on memory and blocks that it has not just used.
+        checkpoint.write(path, states, files, device.ranks)
+        shutil.rmtree(path)
+        with contextlib.nullcontext() if checked else _unchecked():
+            timed(f"save, {kind}", 12 * n, checkpoint.write, path, states, files, device.ranks)
+            timed(f"resume, {kind}", 12 * n, checkpoint.Folder(str(path)).load, states, True)
+        if not checked:  # a checkpoint with no checksums has every value checked to be finite instead
+            timed("resume, finite only", 12 * n, checkpoint.Folder(str(path)).load, states, True)
+        shutil.rmtree(path)
+
     update(states)  # every page is now in use, as in a run
-    for _ in range(o.rounds):
+    for turn in range(o.rounds):
         with tempfile.TemporaryDirectory(dir=machine.existing(Path(o.out_dir))) as name:
             folder, cold = Path(name), n * state.cold_bytes(o.torch_dtype)
             timed("disk write", 12 * n, _sequential, folder / "bare", os.pwritev, 12 * n, buffer)
@@ -106,11 +119,8 @@ def run(o: Options) -> dict[str, Any]:
             timed("disk read", 12 * n, _sequential, folder / "bare", os.preadv, 12 * n, buffer)
             saved = checkpoint.Folder(str(folder / "saved"))
             timed("resume", 12 * n, saved.load, states, True)
-            with _unchecked():
-                timed("save, unchecked", 12 * n, checkpoint.write, folder / "unchecked", states, files, device.ranks)
-                timed("resume, unchecked", 12 * n, checkpoint.Folder(str(folder / "unchecked")).load, states, True)
-            # A checkpoint with no checksums has every value checked to be finite instead.
-            timed("resume, finite only", 12 * n, checkpoint.Folder(str(folder / "unchecked")).load, states, True)
+            for checked in (True, False) if turn % 2 else (False, True):
+                save_and_resume(checked)
             timed("load", e * n, _published(folder / "published", states, config).load, states)
             # Scratch is written in place and never synced, which a disk may do much faster.
             timed("overwrite", 12 * n, _sequential, folder / "bare", os.pwritev, 12 * n, buffer, False)
@@ -134,7 +144,7 @@ def run(o: Options) -> dict[str, Any]:
             line += f", {share:.0%} of the disk's rate; peak {gb(extra[name])} over the steady memory"
         print(line)
     for name, other in (("save", "unchecked"), ("resume", "unchecked"), ("resume", "finite only")):
-        cost = statistics.median(b / a for a, b in zip(rates[name], rates[f"{name}, {other}"])) - 1
+        cost = statistics.median(b / a for a, b in zip(rates[f"{name}, checked"], rates[f"{name}, {other}"])) - 1
         figures[name][f"over {other}"] = cost
         print(f"{name} takes {cost:+.0%} longer than {other}")
     return figures
