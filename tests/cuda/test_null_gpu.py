@@ -91,17 +91,25 @@ def test_conversations_of_any_length_need_two_graphs(switches):
     assert not faults(figures) and figures["graphs"]
 
 
-@pytest.mark.parametrize(
-    ("config", "changes"),
-    [
-        ("gpt_oss_120b", dict(num_local_experts=8, layer_types=["sliding_attention"] * 2)),
-        ("qwen3_5_27b", dict(hidden_size=1024, intermediate_size=2048)),
-    ],
-)
-def test_so_do_the_families_in_the_zoo(config, changes):
-    shape = stand_in(config, num_hidden_layers=2, vocab_size=512, **changes)
+MISTRAL_ROPE = dict(rope_type="yarn", factor=16.0, original_max_position_embeddings=512, llama_4_scaling_beta=0.1)
+MISTRAL_3B = dict(model_type="ministral3", hidden_size=3072, num_attention_heads=32, intermediate_size=9216)
+ZOO = {  # cut so that two layers hold each kind of block
+    "gpt_oss": ("openai/gpt-oss-120b", dict(num_local_experts=8)),
+    "qwen3_5_moe": ("Qwen/Qwen3.5-122B-A10B", dict(hidden_size=1024, num_experts=16, full_attention_interval=2)),
+    "qwen3_5": ("Qwen/Qwen3.5-27B", dict(hidden_size=1024, intermediate_size=2048, full_attention_interval=2)),
+    "qwen3_moe": ("Qwen/Qwen3-30B-A3B", dict(num_experts=16)),
+    "ministral3": ("meta-llama/Llama-3.1-70B", MISTRAL_3B | dict(rope_parameters=MISTRAL_ROPE)),
+}
+
+
+@pytest.mark.parametrize("family", ZOO)
+def test_so_do_the_families_in_the_zoo(family):
+    name, changes = ZOO[family]
+    shape = published.stand_in(name, Path("shape"), num_hidden_layers=2, vocab_size=512, **changes)
     words = flags(block_size=1001, batch_size=8, gradient_accumulation_steps=8, max_iters=12, recompute="all")
-    figures = probe(*shape, *words, conversations(), *["--router_loss=0.01"] * ("num_local_experts" in changes))
+    if "num_experts_per_tok" in published.CONFIGS[name]:
+        words.append("--router_loss=0.01")
+    figures = probe(*shape, *words, conversations())
     assert not faults(figures) and figures["graphs"]
 
 
