@@ -8,7 +8,7 @@ if __name__ == "__main__":
 import json
 from pathlib import Path
 
-from benchmarks import adam, gpu_check, memory, models, predict, preparation, step, storage
+from benchmarks import _calibration, adam, gpu_check, memory, models, predict, preparation, step, storage
 from benchmarks.options import Options
 from configure import settings
 from ranks import Ranks
@@ -18,6 +18,7 @@ _MODES = {
     "adam": adam.run,
     "predict": predict.run,
     "models": models.run,
+    "calibration": _calibration.run,
     "plan": memory.check_plan,
     "memory": memory.run,
     "disk": storage.run,

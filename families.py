@@ -177,6 +177,8 @@ def _as_it_was_read(original: Config, dtype: str, context: int) -> Config:
         config["architectures"] = [f"{_FAMILIES[config['model_type']].name}ForCausalLM"]
     if context > config.get("max_position_embeddings", context) and "factor" not in configs.rope_of(config):
         config["max_position_embeddings"] = context
+    if config.get("model_type") == "ministral3":
+        config["llama_4_scaling"] = mistral3._for_vllm(config)
     return config | {"dtype": dtype}
 
 

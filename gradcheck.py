@@ -35,6 +35,12 @@ def streamed_gradients(engine: Engine, batches: list[Batch], n_targets: int) -> 
     return loss, grads
 
 
+def _relative_errors(got: dict[str, torch.Tensor], wanted: dict[str, torch.Tensor]) -> dict[str, float]:
+    """Each over its own tensor's norm, or over a floor: some gradients, such as a key bias's, are mostly rounding."""
+    floor = 1e-3 * max(g.norm() for g in wanted.values())
+    return {name: float((got.get(name, torch.nan) - g).norm() / max(g.norm(), floor)) for name, g in wanted.items()}
+
+
 def main(argv: list[str]) -> None:
     s, given = settings.read(["--batch_size=2", "--gradient_accumulation_steps=2", "--block_size=32", *argv])
     origin, device = find_origin(s, given), Device(str(s.device), s.torch_dtype)
@@ -48,8 +54,7 @@ def main(argv: list[str]) -> None:
     wanted = {name: p.grad.cpu() for name, p in resident.weights.items() if p.grad is not None}
     if not grads:
         sys.exit(f"FAILED: the streamed loss ({loss}) or a gradient is not finite")
-    floor = 1e-3 * max(g.norm() for g in wanted.values())  # some gradients, such as a key bias's, are mostly rounding
-    errors = {name: float((grads.get(name, torch.nan) - g).norm() / max(g.norm(), floor)) for name, g in wanted.items()}
+    errors = _relative_errors(grads, wanted)
     errors["the loss"] = abs(loss / expected - 1)
     if wrong := [f"{name} (by {error:.1e})" for name, error in errors.items() if not error < _TOLERANCE[str(s.dtype)]]:
         sys.exit(f"FAILED: streaming and autograd differ in {', '.join(wrong)}")

@@ -137,7 +137,7 @@ def before_costs(c: GPT, load: Load) -> Costs:
         saved_compiled=load.size(c.head_dim + (Q + KV) * c.qk_norm),
         forward_scratch=load.size(6 * C + Q + KV),
         forward_traffic=load.traffic(2 * C + 2 * Q + 2 * KV),
-        backward_traffic=load.traffic(11 * C + 5 * Q + 6 * KV),
+        backward_traffic=load.traffic(13 * C + 5 * Q + 6 * KV),
     )
     qk_norms = Costs(saved=(4 + load.itemsize) * load.tokens * (Q + KV) * c.qk_norm)
     return costs.norm(load, C) + costs.product(load, C, Q + 2 * KV) + qk_norms + rest
@@ -155,7 +155,7 @@ def residual_costs(c: GPT, load: Load, n_in: int) -> Costs:
         saved=stream_and_masks,
         saved_compiled=stream_and_masks,
         forward_traffic=load.traffic(7 * C),
-        backward_traffic=load.traffic(9 * C),
+        backward_traffic=load.traffic(11 * C),
     )
     return costs.product(load, n_in, C) + costs.norm(load, C) + rest
 

@@ -107,7 +107,7 @@ class Runner:
         if compile:
             from engine import compiler  # Inductor takes seconds to import
 
-            compiled = partial(torch.compile, fullgraph=True, dynamic=False, options=compiler.options(ragged))
+            compiled = partial(torch.compile, fullgraph=True, dynamic=False, options=compiler.options())
             self._apply, self._apply_and_keep, self._pull_back = map(compiled, (_apply, _apply_and_keep, _pull_back))
 
     @torch.no_grad()
@@ -123,14 +123,25 @@ class Runner:
         return self._replay(unit, w, self._given(unit, x), key, (x, *rest), sums, dy, {})
 
     def record(
-        self, unit: Unit, w: Weights, x: Tensor, key: tuple, keep: bool, real: Tensor | None = None, roomy: bool = False
+        self,
+        unit: Unit,
+        w: Weights,
+        x: Tensor,
+        key: tuple,
+        keep: bool,
+        real: Tensor | None = None,
+        roomy: bool = False,
+        remembered: Remembered | None = None,
     ) -> tuple[Tensor, Tape]:
-        """The output, and the way back, for which `w` must hold the same values again. Notes has the last two."""
+        """The output, and the way back, for which `w` must hold the same values again.
+
+        `real`, `roomy` and `remembered` are what the template's notes start from.
+        """
         compiled = self._compiles(unit)
         (x,) = self._loosen(x)
         given = self._given(unit, x)
         if given is not None:
-            given |= {"remembered": {}, "roomy": roomy and not keep}
+            given |= {"remembered": remembered or {}, "roomy": roomy and not keep}
             given["real"] = None if real is None else self._loosen(real)[0]
         tape = Tape(x, given)
 
@@ -156,7 +167,7 @@ class Runner:
                         partial(run, _apply, leaves), use_reentrant=False, preserve_rng_state=False
                     )
             tape.backward = _way_back(y, statistics, leaves, x)
-        if given is not None and not keep:
+        if given is not None:
             given["remembered"] = {name: tuple(self._loosen(*tensors)) for name, tensors in remembered.items()}
         tape.statistics = {name: value.detach() for name, value in statistics.items()}
         return y.detach(), tape

@@ -15,13 +15,15 @@ import checkpoint
 import cpu_adam
 import model
 import state
-from configure import advice, machine, settings
+from configure import _gpu, advice, machine, settings
 from configure.plan import Plan, Planner, checkpoint_room
 from configure.settings import Settings
 from data import loader, tokenizer
 from device import Device
 from disk import Scratch
+from engine import _selfcheck
 from formats.arrangement import PLAIN
+from layers import kernels
 from ranks import Ranks
 from replay import Runner
 from runs import resuming, side_files, stopping
@@ -38,8 +40,12 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
     threads = s.threads or max(1, machine.cores() // ranks.local_size)
     if not s.on_gpu:
         torch.set_num_threads(threads)
-    elif origin.ragged:  # cuDNN builds a graph for every new length
-        torch.backends.cuda.enable_cudnn_sdp(False)
+    kernels._shapes_vary = origin.ragged
+    if s.compile:
+        _gpu.refuse_without_compiler()
+    runner = Runner(bool(s.compile), origin.ragged, origin.shape.length_multiple)
+    if s.on_gpu:
+        _selfcheck.run(origin.shape, device, runner, plan, train)
     with contextlib.ExitStack() as stack:
         scratch = None
         if s.state_dir and plan.scratch:
@@ -59,7 +65,7 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
             units,
             states,
             device,
-            Runner(bool(s.compile), origin.ragged, origin.shape.length_multiple),
+            runner,
             grad_clip=s.grad_clip,
             clip_mode=s.clip_mode,
             **plan.for_engine(),

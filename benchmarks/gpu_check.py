@@ -1,7 +1,12 @@
-"""Everything that needs a GPU, with no download, in one report. Without a GPU it runs in a small form on the CPU."""
+"""Everything that needs a GPU, with no download, in one report. Without a GPU it runs in a small form on the CPU.
+
+A call stops itself within ten minutes, and the next goes on with the parts that have not passed yet.
+"""
 
 import contextlib
+import hashlib
 import io
+import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -22,7 +27,9 @@ from ranks import Ranks
 from refusal import Refusal, nearest
 from startup import find_origin
 
-_SECONDS = 560  # for all the parts together
+_SECONDS = 560  # for one call
+_WORTH_STARTING = 60  # the fewest seconds left in which a part begins
+_RAM_A_PART = 8e9  # of those that run side by side
 
 
 def _deepest(o: Options) -> Options:
@@ -37,7 +44,10 @@ def _deepest(o: Options) -> Options:
 
 def _sized(o: Options, *words: str) -> Options:
     """gpt7b.py with `words` on a GPU, and a tiny model on the CPU."""
-    return replace(_deepest(derived(o, "configure/gpt7b.py", *words)) if o.on_gpu else parity.small(o), rounds=1)
+    if not o.on_gpu:
+        return replace(parity.small(o), rounds=1)
+    smaller = ["--batch_size=4", "--step_tokens=32768", "--clip_mode=running"] if parity._on_a_desktop(o) else []
+    return replace(_deepest(derived(o, "configure/gpt7b.py", *words, *smaller)), rounds=1)
 
 
 def _plan(o: Options) -> None:
@@ -51,13 +61,20 @@ def _plan(o: Options) -> None:
         raise Refusal("a peak is over the plan")
 
 
-def _cut_throughput(config: str, layers: int, o: Options) -> None:
-    """Of the first few layers of a published model, with random weights."""
+def _cut(o: Options, config: str, layers: int, folder: Path) -> Options:
+    """The first few layers of a published model, with random weights."""
     name = derived(o, config).init_from
-    changes = {"num_hidden_layers": layers} if o.on_gpu else published.tiny(name, 32)
+    if not o.on_gpu:
+        return parity.small(o, *published.stand_in(name, folder, **published.tiny(name, 32)))
+    if not parity._on_a_desktop(o):
+        return derived(o, config, *published.stand_in(name, folder, num_hidden_layers=layers))
+    changes = {"num_hidden_layers": min(layers, 4), "vocab_size": 32000, "num_local_experts": 16}
+    return derived(o, config, *published.stand_in(name, folder, **changes), "--batch_size=2", "--step_tokens=32768")
+
+
+def _cut_throughput(config: str, layers: int, o: Options) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        shape = published.stand_in(name, Path(folder), **changes)
-        _time(derived(o, config, *shape) if o.on_gpu else parity.small(o, *shape))
+        _time(_cut(o, config, layers, Path(folder)))
 
 
 def _throughput(o: Options) -> None:
@@ -71,26 +88,29 @@ def _time(o: Options) -> None:
 
 
 def _against_resident(o: Options) -> None:
-    step.run(replace(_sized(o, "--n_layer=4", "--vocab_size=32000"), baselines="resident,checkpointed"))
+    layers = 2 if parity._on_a_desktop(o) else 4
+    step.run(replace(_sized(o, f"--n_layer={layers}", "--vocab_size=32000"), baselines="resident,checkpointed"))
 
 
-_PARTS = {  # and the seconds that each may take; what matters most comes first
-    "parity": (parity.eager, 90),
-    "compiled": (parity.compiled, 200),
-    "wide": (parity.wide, 200),
-    "gpt-oss": (parity.family("openai/gpt-oss-120b"), 200),
-    "qwen3-moe": (parity.family("Qwen/Qwen3-30B-A3B"), 200),
-    "qwen3.5": (parity.family("Qwen/Qwen3.5-122B-A10B"), 280),
-    "scaling": (parity.scaling, 90),
-    "ranks": (parity.ranks, 90),
-    "rates": (rates.flags, 120),
-    "throughput": (_throughput, 240),
-    "gpt-oss-speed": (partial(_cut_throughput, "configure/gpt_oss_120b.py", 2), 200),
-    "qwen3.5-speed": (partial(_cut_throughput, "configure/qwen3_5_27b.py", 8), 240),
-    "plan": (_plan, 120),
-    "resident": (_against_resident, 150),
+# First whether the values are right, for what most runs use and then for the rest; then the memory; then the speed.
+_PARTS: dict[str, Callable[[Options], Any]] = {
+    "parity": parity.eager,
+    "compiled": parity.compiled,
+    "wide": parity.wide,
+    "scaling": parity.scaling,
+    "gpt-oss": parity.family("openai/gpt-oss-120b"),
+    "qwen3-moe": parity.family("Qwen/Qwen3-30B-A3B"),
+    "qwen3.5": parity.family("Qwen/Qwen3.5-122B-A10B"),
+    "ranks": parity.ranks,
+    "plan": _plan,
+    "throughput": _throughput,
+    "rates": rates.flags,
+    "gpt-oss-speed": partial(_cut_throughput, "configure/gpt_oss_120b.py", 2),
+    "qwen3.5-speed": partial(_cut_throughput, "configure/qwen3_5_27b.py", 8),
+    "resident": _against_resident,
 }
-_UNTIMED = list(_PARTS)[: list(_PARTS).index("rates")]  # these may run side by side
+_UNTIMED = list(_PARTS)[: list(_PARTS).index("plan")]  # these may run side by side
+_NOT_YET = "still to run"
 
 
 class _Outcome(NamedTuple):
@@ -110,14 +130,16 @@ def _captured(part: Callable[[Options], Any], o: Options) -> _Outcome:
 
 
 def _attempt(o: Options, deadline: float, name: str) -> _Outcome:
-    part, limit = _PARTS[name]
+    """A part has failed for lack of time only if it had a whole call to itself."""
     started = time.monotonic()
-    if started >= deadline:
-        return _Outcome("OUT OF TIME", f"run it alone with --parts={name}\n")
+    left = deadline - started
+    if left < _WORTH_STARTING:
+        return _Outcome(_NOT_YET, "")
     try:
-        outcome = isolated(_captured, part, o, seconds=min(limit, deadline - started))
+        outcome = isolated(_captured, _PARTS[name], o, seconds=left)
     except Failed as failure:
-        outcome = _Outcome("FAILED" if time.monotonic() < deadline else "OUT OF TIME", f"{failure}\n")
+        cut_short = time.monotonic() >= deadline and left < 0.99 * _SECONDS
+        outcome = _Outcome(_NOT_YET if cut_short else "FAILED", f"{failure}\n")
     return outcome._replace(seconds=time.monotonic() - started)
 
 
@@ -129,31 +151,51 @@ def _chosen(o: Options) -> list[str]:
     return names
 
 
+def _subject(o: Options) -> str:
+    """What is being checked: an earlier call counts only for the same card, torch and source."""
+    root = Path(__file__).parents[1]
+    source = b"".join(path.read_bytes() for path in sorted([*root.glob("*.py"), *root.glob("[!.]*/*.py")]))
+    return f"{step.hardware(o)}, torch {torch.__version__}, source {hashlib.sha256(source).hexdigest()[:8]}"
+
+
+def _passed_before(o: Options, record: Path, subject: str) -> dict[str, _Outcome]:
+    """Once all have passed, the check begins anew."""
+    try:
+        earlier = json.loads(record.read_bytes()).get(subject, {})
+    except (OSError, ValueError):
+        return {}
+    passed = {name: _Outcome(*outcome) for name, outcome in earlier.items() if outcome[0] == "ok"}
+    return {} if o.parts == "all" and passed.keys() >= _PARTS.keys() else passed
+
+
 def run(o: Options) -> dict[str, Any]:
-    names = _chosen(o)
+    subject, record = _subject(o), Path(o.report).with_suffix(".progress")
+    outcomes = _passed_before(o, record, subject)
+    names = [name for name in _chosen(o) if o.parts != "all" or name not in outcomes]
     form = "" if o.on_gpu else ". There is no GPU, so this is the small form: it says nothing about CUDA"
-    setting = f"{step.hardware(o)}, torch {torch.__version__}, {gb(machine.free_memory())} of RAM free"
-    pages, outcomes = [], {}
+    print(title := f"# GPU check\n\nMeasured on {subject}, {gb(machine.free_memory())} of RAM free{form}.\n")
 
-    def write(page: str) -> None:
-        print(page)
-        pages.append(page)
-        Path(o.report).write_text("\n".join(pages))
+    def page(name: str) -> str:
+        verdict, text, value, seconds = outcomes[name]
+        flags = f"\nTo predict any run on this machine:\n\n    python bench.py predict CONFIG {value}\n"
+        return f"## {name}: {verdict} ({seconds:.0f} s)\n\n```\n{text}```\n" + flags * bool(name == "rates" and value)
 
-    write(f"# GPU check\n\nMeasured on {setting}{form}.\n")
     attempt = partial(_attempt, o, time.monotonic() + _SECONDS)
     side_by_side = [name for name in names if name in _UNTIMED]
     one_by_one = [name for name in names if name not in _UNTIMED]
-    for group, workers in ((side_by_side, max(1, (o.threads or machine.cores()) // 3)), (one_by_one, 1)):
+    at_once = max(1, min((o.threads or machine.cores()) // 3, int(machine.free_memory() / _RAM_A_PART)))
+    for group, workers in ((side_by_side, at_once), (one_by_one, 1)):
         pool = ThreadPoolExecutor(workers)
         try:
             for name, outcome in zip(group, pool.map(attempt, group)):
                 outcomes[name] = outcome
-                write(f"## {name}: {outcome.verdict} ({outcome.seconds:.0f} s)\n\n```\n{outcome.text}```\n")
+                print(page(name))
+                Path(o.report).write_text("\n".join([title, *(page(part) for part in _PARTS if part in outcomes)]))
+                record.write_text(json.dumps({subject: outcomes}))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, no further part starts
-    if "rates" in outcomes and outcomes["rates"].value:
-        write(f"To predict any run on this machine:\n\n    python bench.py predict CONFIG {outcomes['rates'].value}\n")
-    if failed := [name for name, outcome in outcomes.items() if outcome.verdict != "ok"]:
+    if failed := [name for name in names if outcomes[name].verdict == "FAILED"]:
         raise Refusal(f"these parts did not pass: {', '.join(failed)}; see {o.report}")
+    if waiting := [name for name in names if outcomes[name].verdict == _NOT_YET]:
+        print(f"No part has failed, but time is up. The same command goes on with: {', '.join(waiting)}")
     return {name: outcome.verdict for name, outcome in outcomes.items()}

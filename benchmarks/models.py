@@ -28,7 +28,7 @@ def _predicted(o: Options, tokens: int) -> dict[str, Any]:
 
 
 def run(o: Options) -> dict[str, Any]:
-    title = f"predicted for one {o.machine}, not measured: rows of 4,096 tokens, running clip"
+    title = f"predicted for one {o.machine or 'H200'}, not measured: rows of 4,096 tokens, running clip"
     print(title)
     curves: dict[str, dict[str, list[tuple[int, float]]]] = {"full training": {}, "adapters of rank 16": {}}
     table = {}

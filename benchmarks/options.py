@@ -14,8 +14,9 @@ class Options(Settings):
     (no mode)   train.py's step, beside baselines
     sweep       the step against tokens a step, depth and width
     adam        the Adam kernel, beside torch's fused AdamW and a bare pass over the same memory
-    predict     the step on a named machine or on your own, from stated rates
+    predict     the step on a machine (default: H200), or on your own from its rates
     models      the same for four published models, in full and with adapters
+    calibration the predictions beside what others have measured on real cards
     plan        the plan's device memory against the real step on tensors without storage
     memory      measured memory against depth and against context
     disk        save, load, resume and state_dir, beside the disk's own rate
@@ -33,7 +34,6 @@ class Options(Settings):
     )
     rounds: int = option(3, "turns that each contestant gets", 1)
     steps: int = option(2, "timed steps in a turn, after untimed ones", 1)
-    machine: str = option("H200", "for predict: H200, H100, GH200 or RTX4090")
     size: float = option(1e8, "for adam, parameters; for data, bytes of the smaller input", 1024)
     report: str = option("gpu-check.md", "for gpu-check, the report's file")
     experts: str = option("grouped_mm", "for the baseline transformers: its experts_implementation")

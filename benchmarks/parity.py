@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,11 +21,11 @@ from benchmarks.options import Options, derived
 from configure import machine
 from cpu_adam import AdamW
 from device import Device
-from gradcheck import streamed_gradients
+from gradcheck import _relative_errors, streamed_gradients
 from refusal import Refusal
 from resident import Resident, tensors
 from startup import find_origin, open_engine, plan_run
-from stream import Batch
+from stream import Batch, Engine
 
 # Two key heads that two query heads share each, with biases: the kernels that a Qwen2 takes.
 SMALL = ["--n_layer=4", "--n_embd=256", "--n_head=4", "--n_kv_head=2", "--qkv_bias", "--block_size=64"]
@@ -33,7 +33,12 @@ SMALL += ["--batch_size=2", "--gradient_accumulation_steps=2", "--compile=False"
 _NARROW = ["--n_embd=32"]  # for the CPU, where bfloat16 is slow
 _EVEN = [(2, 64), (2, 64)]
 _RAGGED = [(3, 24), (2, 56), (5, 8)]
-_LIMITS = {"float32": (1e-4, 1e-3), "bfloat16": (2e-2, 1e-1)}  # of the loss and the norm, and of the weights
+_FLOAT32_LIMITS = 1e-4, 1e-3  # of the loss and the norm, and of the weights
+# In bfloat16 the limit is a multiple of what rounding costs plain PyTorch in the same run, beside float32. Two
+# results that are each that far from the truth are 1.4 times as far from each other.
+_TIMES_PLAIN = 3
+_ROUNDING = 2**-8  # is added, as plain PyTorch may be near by luck
+_MOST_PLAIN = 0.5  # beyond this, plain PyTorch's own kernels are wrong
 
 
 class _Jittery(Device):
@@ -53,6 +58,14 @@ def small(o: Options, *words: str) -> Options:
     return derived(o, *SMALL, *([] if o.on_gpu else _NARROW), *words)
 
 
+def _on_a_desktop(o: Options) -> bool:
+    """Whether the large parts must take their smaller sizes."""
+    if not o.on_gpu:
+        return False
+    on_device = o.gpu_memory_gb or torch.cuda.get_device_properties(o.device).total_memory / 1e9
+    return on_device < 70 or (o.host_memory_gb or machine.free_memory() / 1e9) < 125
+
+
 def _batches(shapes: list[tuple[int, int]], seed: int) -> tuple[list[Batch], int]:
     generator = torch.Generator().manual_seed(seed)
     pairs = [torch.randint(256, (2, *shape), generator=generator) for shape in shapes]
@@ -64,7 +77,29 @@ def _graphs() -> int:
 
 
 def _distance(a: model.Weights, b: model.Weights) -> float:
-    return torch.cat([(a[name].detach().cpu() - b[name]).flatten() for name in b]).norm().item()
+    return max(torch.cat([(a[name] - b[name]).flatten() for name in b]).norm().item(), 1e-30)
+
+
+def _five_steps_of(trainer: Engine | Resident, ragged: bool) -> np.ndarray:
+    """The losses and the norms."""
+    shapes = _RAGGED if ragged else _EVEN
+    return np.array([trainer.step(*_batches(shapes, key), AdamW(1e-3, weight_decay=0.1), key) for key in range(5)])
+
+
+def _plain_steps(
+    s: Options, units: list[model.Unit], start: model.Weights, dtype: torch.dtype, ragged: bool
+) -> tuple[np.ndarray, model.Weights]:
+    resident = Resident(units, start, Device(str(s.device), dtype), s.grad_clip)
+    return _five_steps_of(resident, ragged), {name: t.detach().cpu() for name, t in resident.weights.items()}
+
+
+def _errors(got: tuple, wanted: tuple, start: model.Weights) -> tuple[float, float]:
+    """Of the losses and norms, and of the weights against how far they have moved."""
+    return float(np.abs(got[0] / wanted[0] - 1).max()), _distance(got[1], wanted[1]) / _distance(start, wanted[1])
+
+
+def _limit(plain_error: float) -> float:
+    return _TIMES_PLAIN * plain_error + _ROUNDING if plain_error < _MOST_PLAIN else 0
 
 
 def _five_steps(s: Options, spill: int = 0, ragged: bool = False) -> bool:
@@ -72,37 +107,34 @@ def _five_steps(s: Options, spill: int = 0, ragged: bool = False) -> bool:
     origin = replace(find_origin(s, {}), ragged=ragged)
     device = _Jittery(str(s.device), s.torch_dtype)
     plan = replace(plan_run(s, origin, device.ranks, show=False), spill=spill, keep=1)  # the others are recomputed
-    errors = []
     with open_engine(s, origin, plan, device) as engine:
-        start = tensors(engine.states)
-        resident = Resident(engine.units, start, device, s.grad_clip)
-        for key in range(5):
-            step = (*_batches(_RAGGED if ragged else _EVEN, key), AdamW(1e-3, weight_decay=0.1), key)
-            errors += [abs(ours / theirs - 1) for ours, theirs in zip(engine.step(*step), resident.step(*step))]
+        start, figures = tensors(engine.states), _five_steps_of(engine, ragged)
         engine.drain()
-        got = tensors(engine.states)
-    worst = float(np.max(errors))
-    off = _distance(resident.weights, got) / max(_distance(start, got), 1e-30)
+        ours = figures, tensors(engine.states)
+    errors = _errors(ours, _plain_steps(s, engine.units, start, s.torch_dtype, ragged), start)
+    limits: Sequence[float] = _FLOAT32_LIMITS
+    if s.dtype == "bfloat16":
+        units = model.units(replace(origin.shape, dropout=0.0))  # each dtype may draw masks of its own
+        narrow, wide = (_plain_steps(s, units, start, dtype, ragged) for dtype in (torch.bfloat16, torch.float32))
+        limits = [_limit(error) for error in _errors(narrow, wide, start)]
     print(
         f"{s.dtype}, {s.clip_mode} clip, compile={s.compile}, ragged={ragged}, spill={spill}, "
-        f"tile={origin.shape.tile}, state_dir={bool(s.state_dir)}: "
-        f"loss and norm off by {worst:.1e}, weights by {off:.1e} of their movement"
+        f"tile={origin.shape.tile}, state_dir={bool(s.state_dir)}: loss and norm off by {errors[0]:.1e} "
+        f"(limit {limits[0]:.1e}), weights by {errors[1]:.1e} of their movement (limit {limits[1]:.1e})"
     )
-    limits = _LIMITS[str(s.dtype)]
-    return worst < limits[0] and off < limits[1]
+    return all(error < limit for error, limit in zip(errors, limits))
 
 
 def _require(*agreements: bool) -> None:
     if not all(agreements):
-        raise Refusal(f"the errors are over their limits, {_LIMITS}")
+        raise Refusal("the errors are over their limits")
 
 
 def eager(o: Options) -> None:
     """The running clip is exact while it does not act, so its limit is high."""
     clips = (["--grad_clip=0.5"], ["--clip_mode=running", "--grad_clip=1000", "--tie_embeddings"])
-    _require(
-        *(_five_steps(small(o, f"--dtype={dtype}", "--dropout=0.1", *clip)) for dtype in _LIMITS for clip in clips)
-    )
+    cases = [[f"--dtype={dtype}", *clip] for dtype in ("float32", "bfloat16") for clip in clips]
+    _require(*(_five_steps(small(o, "--dropout=0.1", *case)) for case in cases))
 
 
 def scaling(o: Options) -> None:
@@ -137,8 +169,7 @@ def _family(name: str, o: Options) -> None:
         unrouted = [*published.stand_in(name, Path(folder, "unrouted"), **sizes), *experts]
         _require(_five_steps(small(o, *routed, "--dtype=float32")), _five_steps(small(o, *routed, "--dtype=bfloat16")))
         long_rows = ["--block_size=256", "--recompute=all"]
-        tuned = small(o, *unrouted, *long_rows, "--dtype=bfloat16", f"--compile={o.on_gpu}")
-        _same_gradients(small(o, *unrouted, *long_rows, "--dtype=float32"), tuned)
+        _same_gradients(small(o, *unrouted, *long_rows, "--dtype=bfloat16", f"--compile={o.on_gpu}"))
 
 
 def family(name: str) -> Callable[[Options], None]:
@@ -146,25 +177,29 @@ def family(name: str) -> Callable[[Options], None]:
 
 
 def wide(o: Options) -> None:
-    """One block of gpt7b.py, compiled against eager. At this size, other kernels are chosen than for a tiny model."""
+    """One block of gpt7b.py. At this size, other kernels are chosen than for a tiny model."""
     words = ["configure/gpt7b.py", "--n_layer=1", "--vocab_size=32000", "--gradient_accumulation_steps=2"]
-    s = derived(o, *words) if o.on_gpu else small(o, "--n_layer=1")
-    _same_gradients(replace(s, compile=False), replace(s, compile=True))
+    words += ["--batch_size=4"] * _on_a_desktop(o)
+    _same_gradients(replace(derived(o, *words) if o.on_gpu else small(o, "--n_layer=1"), compile=True))
 
 
-def _same_gradients(plain: Options, tuned: Options) -> None:
-    results = []
-    for s in (plain, tuned):
-        origin, device = find_origin(s, {}), Device(str(s.device), s.torch_dtype)
-        with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
-            results.append(streamed_gradients(engine, *_batches([(s.batch_size, s.block_size)] * 2, 0)))
-    (loss, wanted), (compiled_loss, got) = results
-    floor = 1e-3 * max(g.norm() for g in wanted.values())  # a key's bias has a gradient that is mostly rounding
-    errors = {name: float((got[name] - g).norm() / max(g.norm(), floor)) for name, g in wanted.items()}
-    errors["the loss"] = abs(compiled_loss / loss - 1)
-    both = " and ".join(f"{s.dtype} with compile={s.compile}" for s in (plain, tuned))
-    print(f"at width {origin.shape.n_embd}, the gradients of {both} differ by at most {np.max([*errors.values()]):.1e}")
-    if wrong := [name for name, error in errors.items() if not error < _LIMITS[str(s.dtype)][1] / 2]:
+def _gradients(s: Options) -> model.Weights:
+    origin, device = find_origin(s, {}), Device(str(s.device), s.torch_dtype)
+    with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
+        loss, gradients = streamed_gradients(engine, *_batches([(s.batch_size, s.block_size)] * 2, 0))
+    return gradients | {"the loss": torch.tensor(loss)}
+
+
+def _same_gradients(tuned: Options) -> None:
+    """Beside eager float32, with eager arithmetic in the same dtype for the limits."""
+    plain = replace(tuned, compile=False)
+    wanted = _gradients(replace(plain, dtype="float32"))
+    ours, theirs = (_relative_errors(_gradients(s), wanted) for s in (tuned, plain))
+    print(
+        f"{tuned.dtype} gradients with compile={tuned.compile} are off by at most {np.max([*ours.values()]):.1e}, "
+        f"and eager ones by {np.max([*theirs.values()]):.1e}"
+    )
+    if wrong := [name for name, error in ours.items() if not error < _limit(theirs[name])]:
         raise Refusal(f"the errors are over their limits in {', '.join(wrong)}")
 
 

@@ -127,6 +127,7 @@ def warnings(s: Settings, given: dict[str, Any], c: GPT, resumed: bool) -> Itera
         (not s.wandb_log, "wandb_log=False", ("wandb_project", "wandb_run_name")),
         (not s.state_dir, "no state_dir", ("state_ram_gb",)),
         (not s.router_loss, "router_loss=0", ("balance_each_layer",)),
+        (not (s.dry_run and s.on_gpu), "no dry_run for a GPU", ("machine",)),
         (s.init_from == "scratch", "init_from=scratch", ("random_init",)),
     ):
         idle = [name for name in names if name in given and given[name] != getattr(Settings, name)]

@@ -14,7 +14,7 @@ n_kv_head = 8
 n_hidden = 28672
 vocab_size = 50304
 
-gradient_accumulation_steps = 5  # 40,960 tokens a step; under 19k, the GPU waits
+gradient_accumulation_steps = 5  # 40,960 tokens a step; under 24k, the GPU waits
 batch_size = 2
 block_size = 4096
 clip_mode = "running"

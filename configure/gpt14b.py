@@ -16,7 +16,7 @@ vocab_size = 152064
 qkv_bias = True
 rope_theta = 1e6
 
-gradient_accumulation_steps = 6  # 98,304 tokens a step; under 49k, the GPU waits
+gradient_accumulation_steps = 6  # 98,304 tokens a step; under 65k, the GPU waits
 batch_size = 8
 block_size = 2048
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -10,6 +10,7 @@ import model
 from configure.rates import size
 from configure.settings import Settings
 from disk import BUFFER_BYTES
+from engine import _grouping
 from engine.records import LEAST_REAL, RING, padded_length
 from layers.costs import Costs, Load
 from layers.unit import costs_of, lowest_trained
@@ -17,6 +18,9 @@ from ranks import Ranks
 from state import Layout, cold_bytes
 
 _TOKEN_BYTES = 16  # an id and a target
+_SAMPLED_STEPS = 8  # of conversations, for a prediction
+# What one more micro-batch costs a block on a GPU: its weights and fp32 sums are read again, and its kernels launched.
+_FLOP_A_PARAMETER, _FLOP_OF_LAUNCHING = 1200, 2e11
 
 
 def head_chunk(s: Settings, c: model.GPT) -> int:
@@ -78,9 +82,20 @@ def _sizes(c: model.GPT, ranks: int) -> dict[str, int]:
     return {part.name: Layout(part.shapes, ranks).size for unit in _units(c) for part in unit.parts()}
 
 
+@lru_cache(16)
+def _overhead(c: model.GPT) -> float:
+    """The tokens that take as long as one more micro-batch does."""
+    return max(_FLOP_A_PARAMETER * model.parameters(c), _FLOP_OF_LAUNCHING * c.n_layer) / model.flops(c)[0]
+
+
 @lru_cache(64)
 def _costs(c: model.GPT, load: Load) -> list[Costs]:
     return costs_of(_units(c)[:-1], load)
+
+
+def _padding(s: Settings, c: model.GPT, ragged: bool) -> tuple[int, float | None]:
+    """What rows are padded to a multiple of, and the overhead by which they are grouped."""
+    return (c.length_multiple, _overhead(c)) if ragged and s.compile else (1, None)
 
 
 class Needs:
@@ -90,14 +105,17 @@ class Needs:
         self, s: Settings, c: model.GPT, ranks: Ranks, ragged: bool, lengths: np.ndarray | None = None
     ) -> None:
         self.s, self.units = s, _units(c)
-        self._ranks, self._lengths = ranks, lengths
+        self.ranks, self.ragged = ranks, ragged
+        self._lengths = lengths
         self._count_state(_sizes(c, ranks.size))
 
-        multiple = c.length_multiple if ragged and s.compile else 1
+        self._padding = _padding(s, c, ragged)
+        multiple = self._padding[0]
         length = padded_length(s.block_size if lengths is None else int(lengths.max()), multiple)
         tokens = _most_in_a_step(s, length, multiple, lengths) if ragged else s.rows * length
         micro_batch = min(tokens, s.batch_size * padded_length(s.block_size, multiple))
         self._load = Load(micro_batch, length, s.torch_dtype.itemsize, bool(s.compile))
+        self.largest_shape = max(1, micro_batch // length), length
         self.chunk = min(micro_batch, head_chunk(s, c))
         self._costs = _costs(c, self._load)
         self.blocks = self._costs[max(1, lowest_trained(self.units)) :]  # those that backward passes through
@@ -110,7 +128,7 @@ class Needs:
         self.evaluated_inputs = min(2 * self._micro_batches, s.eval_iters + uneven) * self._one_input
 
     def _count_state(self, sizes: dict[str, int]) -> None:
-        s, ranks = self.s, self._ranks
+        s, ranks = self.s, self.ranks
         self._slot = max(sum(sizes[part.name] for part in unit.parts()) for unit in self.units)
         self._trained_sizes = {unit.name: sizes[unit.name] for unit in self.units if unit.trained and s.trains}
         self._largest_trained = max(self._trained_sizes.values(), default=0)
@@ -129,14 +147,31 @@ class Needs:
             return self.s.rows * self.s.block_size
         return self.s.step_tokens or int(self.s.rows * self._lengths.mean())
 
+    @cached_property
+    def micro_batch_shapes(self) -> list[tuple[int, int]]:
+        """Rows and their length: of the one kind that documents make, or of all in a few steps of conversations."""
+        if self._lengths is None:
+            return [self.largest_shape]
+        s, (multiple, overhead) = self.s, self._padding
+        chance, shapes = np.random.default_rng(0), []
+        for _ in range(_SAMPLED_STEPS):
+            drawn = chance.choice(self._lengths, max(1, round(self.typical_tokens / self._lengths.mean())))
+            drawn = np.ceil(drawn * self.typical_tokens / drawn.sum()).astype(
+                int
+            )  # so that luck does not size the step
+            lengths = sorted((padded_length(n, multiple) for n in drawn.tolist()), reverse=True)
+            sizes = _grouping.group_sizes(lengths, s.batch_size * padded_length(s.block_size, multiple), overhead)
+            shapes += _grouping.shapes(lengths, sizes)
+        return shapes
+
     def typical_load(self) -> tuple[Load, float]:
         """A micro-batch, and how many of them a step has."""
         if self._lengths is None:
             return self._load, self.typical_tokens / self._load.tokens
-        padded = self.typical_tokens / LEAST_REAL
-        length = int(np.square(self._lengths, dtype=float).sum() / self._lengths.sum())  # of a typical token's row
-        load = self._load._replace(tokens=int(min(padded, self._load.tokens)), length=length)
-        return load, padded / load.tokens
+        rows, lengths = np.array(self.micro_batch_shapes, float).T
+        length = (rows * lengths**2).sum() / (rows * lengths).sum()  # of a typical token's row
+        load = self._load._replace(tokens=round((rows * lengths).mean()), length=round(length))
+        return load, len(rows) / _SAMPLED_STEPS
 
     def kept(self, blocks: int) -> int:
         """By the graphs of that many of the last blocks."""
@@ -159,7 +194,7 @@ class Needs:
         working = max(in_forward, self._costs[0].working, *blocks, head.working + self._one_input)
         visits = Counter(unit.name for unit in self.units)
         shared = sum(n for name, n in self._trained_sizes.items() if visits[name] > 1)
-        on_its_way_down = e * self._largest_trained // self._ranks.size if e < 4 else 0
+        on_its_way_down = e * self._largest_trained // self.ranks.size if e < 4 else 0
         return slots | {
             "working": working + ids,
             "gradient sums": 4 * (2 * self._largest_trained + shared) + on_its_way_down,
@@ -173,6 +208,6 @@ class Needs:
         return {
             "weights": e * self.parameters,
             "optimizer": self._optimizer_in_ram,
-            "disk buffers": self._ranks.local_size * BUFFER_BYTES if self.on_disk else 0,
+            "disk buffers": self.ranks.local_size * BUFFER_BYTES if self.on_disk else 0,
             "gradients": e * gradients,
         }

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 import model
-from configure import advice, machine, rates
+from configure import _cards, _predictor, advice, machine
 from configure.needs import Needs, checkpoint_bytes, checkpoint_room, older_weights, trained_parameters
-from configure.rates import MACHINES, Rates
 from configure.settings import Settings, for_run
 from ranks import Ranks
 from refusal import Refusal
@@ -22,7 +21,6 @@ __all__ = ["RESERVE", "Plan", "Planner", "checkpoint_room", "count", "gb"]
 RESERVE = "reserve"  # the part that is no tensor: the runtime, the CUDA context and fragmentation
 # Beside kept activations, this share of their size stays free. RAM has other users, and malloc gives little back.
 _KEPT_MARGIN_ON_GPU, _KEPT_MARGIN_IN_RAM = 0.05, 1.0
-_CARDS = {"GH200": "GH200", "H200": "H200", "H100 80GB HBM3": "H100", "RTX 4090": "RTX4090"}  # by a part of the name
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Plan:
     host: dict[str, int]  # bytes by part, for all the ranks on this host
     device: dict[str, int]  # for one rank
     host_free: int
-    device_free: int | None  # None: the device is the CPU, and its parts count among the host's
+    device_free: int | None  # None: the device has no memory of its own, and its parts count among the host's
     spill: int  # blocks whose saved inputs wait on the host
     spill_size: int  # elements in one block's inputs
     chunk: int  # tokens that the head takes at a time
@@ -38,6 +36,7 @@ class Plan:
     keep: int = 0  # blocks that keep their activations
     roomy: bool = False  # blocks remember what is large but slow to recompute
     on_disk: frozenset[str] = frozenset()  # the units whose optimizer state is in state_dir
+    micro_batch: tuple[int, int] = (1, 1)  # the largest, as rows and their length
 
     @property
     def keep_bytes(self) -> int:
@@ -75,19 +74,34 @@ class Planner:
         self._ranks, self._ragged, self._lengths = ranks, ragged, lengths
         self._host_free = machine.free_memory() if s.host_memory_gb is None else int(s.host_memory_gb * 1e9)
         self._device_free = None if s.gpu_memory_gb is None else int(s.gpu_memory_gb * 1e9)
-        self._card = None  # its name among the MACHINES
-        if s.on_gpu and self._device_free is None:
-            if s.device != "cuda" and ranks.local_size > 1:
-                raise Refusal(f"device={s.device} would put {ranks.local_size} ranks on one GPU; use --device=cuda")
-            index = int(str(s.device).partition(":")[2] or ranks.local_rank)
-            if index >= (present := torch.cuda.device_count()):
-                raise Refusal(f"{ranks.local_size} ranks on this host, but only {present} CUDA devices")
+        self._card: _cards.Card | None = None
+        self._one_pool = not s.on_gpu  # the device's memory is the host's
+        if s.on_gpu and s.dry_run and s.machine:
+            self._plan_for(s, _cards.named(s.machine))
+        elif s.on_gpu and s.dry_run and s.gpu_memory_gb is not None:
+            self._card = _cards.with_memory(s.gpu_memory_gb)
+        elif s.on_gpu and (s.gpu_memory_gb is None or torch.cuda.is_available()):
+            self._look_at_the_gpu(s)
+
+    def _plan_for(self, s: Settings, card: _cards.Card) -> None:
+        self._card, self._one_pool = card, card.one_pool
+        memory = int(card.rates.memory_gb * 1e9)
+        if card.one_pool and s.host_memory_gb is None:
+            self._host_free = memory
+        elif not card.one_pool and s.gpu_memory_gb is None:
+            self._device_free = memory
+
+    def _look_at_the_gpu(self, s: Settings) -> None:
+        ranks = self._ranks
+        if s.device != "cuda" and ranks.local_size > 1:
+            raise Refusal(f"device={s.device} would put {ranks.local_size} ranks on one GPU; use --device=cuda")
+        index = int(str(s.device).partition(":")[2] or ranks.local_rank)
+        if index >= (present := torch.cuda.device_count()):
+            raise Refusal(f"{ranks.local_size} ranks on this host, but only {present} CUDA devices")
+        properties = torch.cuda.get_device_properties(index)
+        self._card, self._one_pool = _cards.called(properties.name), bool(properties.is_integrated)
+        if self._device_free is None and not self._one_pool:
             self._device_free = torch.cuda.mem_get_info(index)[0]
-            self._card = next(
-                (card for part, card in _CARDS.items() if part in torch.cuda.get_device_name(index)), None
-            )
-        elif s.on_gpu and s.dry_run:
-            self._card = next((name for name, card in MACHINES.items() if card.memory_gb == s.gpu_memory_gb), None)
 
     def needs(self, s: Settings, c: model.GPT) -> Needs:
         return Needs(s, for_run(c, s), self._ranks, self._ragged, self._lengths)
@@ -135,12 +149,11 @@ class Planner:
 
         def too_many(keep: int) -> bool:
             trial = self._with(needs, plan.roomy, keep=keep)
+            margin = int((_KEPT_MARGIN_ON_GPU if needs.s.on_gpu else _KEPT_MARGIN_IN_RAM) * trial.keep_bytes)
+            if self._one_pool:
+                trial = replace(trial, host_free=trial.host_free - margin * self._ranks.local_size)
             if needs.s.on_gpu and trial.device_free:
-                margin = _KEPT_MARGIN_ON_GPU * trial.keep_bytes
-                trial = replace(trial, device_free=trial.device_free - int(margin))
-            else:
-                margin = _KEPT_MARGIN_IN_RAM * trial.keep_bytes * self._ranks.local_size
-                trial = replace(trial, host_free=trial.host_free - int(margin))
+                trial = replace(trial, device_free=trial.device_free - margin)
             return bool(trial.lacks())
 
         keep = 0 if plan.spill else bisect.bisect(range(1, len(needs.blocks) + 1), False, key=too_many)
@@ -163,11 +176,11 @@ class Planner:
         host = needs.fixed_on_host()
         spill_size = -(-max(waiting, default=0) // s.torch_dtype.itemsize)
         host["spilled inputs"] = local * spill * spill_size * s.torch_dtype.itemsize
-        if not s.on_gpu:
+        if self._one_pool:
             host["compute"] = local * sum(device.values())
         host[RESERVE] = local * (4 * 10**9 if s.on_gpu else 5 * 10**8 + sum(device.values()) // 4)
         choices: dict[str, Any] = dict(spill=spill, spill_size=spill_size, chunk=needs.chunk, keep=keep, roomy=roomy)
-        choices |= dict(scratch=needs.scratch, on_disk=needs.on_disk)
+        choices |= dict(scratch=needs.scratch, on_disk=needs.on_disk, micro_batch=needs.largest_shape)
         return Plan(host, device, self._host_free, self._device_free, **choices)
 
     def _spare_ram(self, p: Plan) -> int:
@@ -177,18 +190,9 @@ class Planner:
         """Tokens a second, for comparing settings; None if they do not fit. An unknown card is taken for an H100."""
         needs = self.needs(s, c)
         p = self._fit(needs)
-        return None if p.lacks() else needs.typical_tokens / self._seconds(needs, p, MACHINES[self._card or "H100"])
-
-    def _seconds(self, needs: Needs, p: Plan, card: Rates) -> float:
-        """Of a step, predicted: each pass takes as long as its slowest lane."""
-        load, micro_batches = needs.typical_load()
-        passes = rates.compute_seconds(needs.units, load, card, p.chunk, p.keep, p.roomy)
-        forward, backward = (micro_batches * sum(seconds) / self._ranks.size for seconds in passes)
-        link = rates.link_seconds(needs.parameters / self._ranks.local_size + p.spill * p.spill_size, card)
-        adam = sum(rates.adam_seconds(n, name in p.on_disk, card) for name, n in needs.trained.items())
-        if needs.s.keeps_gradients:
-            return max(forward, link, adam) + max(backward, link)
-        return max(forward, link) + max(backward, link, adam)
+        if p.lacks():
+            return None
+        return needs.typical_tokens / _predictor.step(needs, p, self._card or _cards.named("H100"))[0]
 
     def _tokens_that_keep_all(self, s: Settings, c: model.GPT, blocks: int) -> int:
         """The largest step at which every block would keep its activations."""
@@ -245,10 +249,10 @@ class Planner:
         plural = "" if length == 1 else "s"
         rows["run"] = f"{length:,.10g} {unit}{plural} on {s.dataset}, at a learning rate of {s.learning_rate:g}"
         if self._card and s.dtype == "bfloat16" and not p.lacks():
-            seconds = self._seconds(needs, p, MACHINES[self._card])
+            seconds = _predictor.step(needs, p, self._card)[0]
             rows["time"] = f"{_duration(seconds)} a step"
             rows["time"] += f", {_duration(seconds * s.max_iters)} in all" if s.epochs is None else ""
-            rows["time"] += f" (predicted for the {self._card})"
+            rows["time"] += f" (predicted for the {self._card.name}, {_cards.caveats(self._card)})"
         return rows
 
     def _scratch_row(self, s: Settings, p: Plan) -> str:

@@ -18,18 +18,23 @@ class Rates(NamedTuple):
 
 
 MACHINES = {
-    "H200": Rates(141, 650, 40, 150, 4000),
-    "H100": Rates(80, 650, 40, 150, 2800),
-    "GH200": Rates(96, 650, 150, 150, 3400),
-    "RTX4090": Rates(24, 140, 19, 40, 850, expert_tflops=110),
+    "H200": Rates(141, 650, 40, 110, 4000, expert_tflops=430),
+    "H100": Rates(80, 675, 40, 110, 2800, expert_tflops=430),
+    "GH200": Rates(96, 650, 150, 220, 3400, expert_tflops=430),
+    "B200": Rates(180, 1300, 40, 110, 6500, expert_tflops=850),
+    "A100": Rates(80, 240, 19, 45, 1700, expert_tflops=170),
+    "RTXPRO6000": Rates(96, 345, 40, 60, 1500, expert_tflops=250),
+    "RTX5090": Rates(32, 210, 40, 40, 1500, expert_tflops=165),
+    "RTX4090": Rates(24, 165, 19, 40, 850, expert_tflops=130),
+    "RTX3090": Rates(24, 65, 19, 30, 800, expert_tflops=55),
+    "SPARK": Rates(128, 85, 50, 60, 220, expert_tflops=65),
 }
 ADAM_BYTES = 26  # of host memory traffic for each parameter
 _DISK_BYTES = 20  # read and written for each parameter whose state is on disk
 _SUM_BYTES = 8  # an fp32 sum is read and written in every call of backward
-_UNFUSED_BYTES = 4  # and so is the gradient, if it comes from a kept graph
-_GROUPED_BYTES = 8  # or twice, if from a grouped product, whose empty groups are cleared
+_UNFUSED_BYTES = 4  # and so is the gradient, if it comes from a kept graph or from a grouped product
 _LAUNCH_SECONDS = 5e-6  # of the device, for a kernel that is too small to fill it
-_ATTENTION_BACKWARD = 2.5  # times its forward, as the kernel works the scores out again
+_ATTENTION_BACKWARD = 3.1  # times its forward: 2.5 times the FLOP, at four fifths of the rate
 
 
 def size(shapes: Shapes) -> int:
@@ -45,21 +50,27 @@ def link_seconds(elements: float, rates: Rates) -> float:
 
 
 def compute_seconds(
-    units: list[Unit], load: Load, rates: Rates, chunk: int, keep: int, roomy: bool
+    units: list[Unit], load: Load, rates: Rates, chunk: int, keep: int, roomy: bool, attention_share: float = 1.0
 ) -> tuple[list[float], list[float]]:
-    """For one micro-batch: each unit's forward, and each backward from the head down. The last three are a plan's."""
+    """For one micro-batch: each unit's forward, and each backward from the head down.
 
-    def seconds(costs: Costs, products: float, attention: float, traffic: float, launches: int) -> float:
+    `chunk`, `keep` and `roomy` are the plan's. Attention's forward runs at `attention_share` of the products' rate.
+    """
+
+    def seconds(unit: Unit, costs: Costs, products: float, attention: float, traffic: float, launches: int) -> float:
         """`products` are FLOP of both kinds, in the proportion that forward has them."""
-        grouped = products * costs.experts / (costs.products + costs.experts or 1)
-        in_products = ((products - grouped + attention) / rates.tflops + grouped / rates.expert_tflops) / 1e12
-        return in_products + traffic / rates.device_gbs / 1e9 + launches * _LAUNCH_SECONDS
+        passes = products / (costs.products + costs.experts or 1)
+        dense = passes * costs.products + attention / attention_share
+        in_products = (dense / rates.tflops + passes * costs.experts / rates.expert_tflops) / 1e12
+        # An expert has too few rows for its products to hide the reading of its weights.
+        stacks = passes * load.itemsize * size(unit.shapes) if costs.experts else 0
+        return in_products + (traffic + stacks) / rates.device_gbs / 1e9 + launches * _LAUNCH_SECONDS
 
     forward, backward, lowest = [], [], lowest_trained(units)
     *body, head = costs_of(units, load)
     for i, (unit, costs) in enumerate(zip(units, body)):
         once = costs.products + costs.experts
-        forward.append(seconds(costs, once, costs.attention, costs.forward_traffic, costs.forward_launches))
+        forward.append(seconds(unit, costs, once, costs.attention, costs.forward_traffic, costs.forward_launches))
         if i < lowest:
             continue
         products = 2 * once + costs.repeated - costs.spared
@@ -68,9 +79,9 @@ def compute_seconds(
         if not kept:
             products += once - costs.last_product
             attention += 0 if roomy and costs.remembered_if_roomy else costs.attention
-        unfused = _GROUPED_BYTES if costs.experts else _UNFUSED_BYTES * kept
-        sums = (_SUM_BYTES + unfused) * size(unit.trained)
-        backward.append(seconds(costs, products, attention, costs.backward_traffic + sums, costs.backward_launches))
+        unfused = _UNFUSED_BYTES * (kept + bool(costs.experts))
+        traffic = costs.backward_traffic + (_SUM_BYTES + unfused) * size(unit.trained)
+        backward.append(seconds(unit, costs, products, attention, traffic, costs.backward_launches))
     sums = math.ceil(load.tokens / chunk) * _SUM_BYTES * size(units[-1].trained)
-    backward.append(seconds(head, head.model_flop, 0, head.backward_traffic + sums, 0))
+    backward.append(seconds(units[-1], head, head.model_flop, 0, head.backward_traffic + sums, 0))
     return forward, backward[::-1]

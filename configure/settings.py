@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import torch
 
-from configure import forks
+from configure import _cards, _gpu, forks
 from configure.options import option, parse, read_config
+from configure.rates import MACHINES
 from layers.tuning import Tuning
 from model import GPT
 from refusal import Refusal
@@ -100,6 +101,7 @@ class Settings:
     bias: bool = option(False, "nanoGPT's setting, which can only be False; see qkv_bias")
     keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1)
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed")
+    machine: str | None = option(None, f"the card that a dry run plans and predicts for: {', '.join(MACHINES)}")
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -163,15 +165,23 @@ def complete(s: Settings) -> Settings:
 
 def follow_device(s: Settings) -> Settings:
     """Fill in the defaults that depend on the device."""
-    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    device = s.device or ("cuda" if present or (s.dry_run and s.gpu_memory_gb is not None) else "cpu")
+    if s.machine:
+        s = replace(s, machine=_cards.named(s.machine).name)
+    present = _gpu.count()
+    elsewhere = s.dry_run and (s.gpu_memory_gb is not None or s.machine)  # the plan is for another machine's GPU
+    if not present and not elsewhere and s.device != "cpu":
+        _gpu.refuse_unusable()
+    device = s.device or ("cuda" if present or elsewhere else "cpu")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
         raise Refusal(f"device must be cpu, cuda or cuda:N, not {device!r}")
     gpu, index = device != "cpu", int(device.partition(":")[2] or 0)
-    if gpu and index >= present and not (s.dry_run and s.gpu_memory_gb is not None):
-        way_out = "give --gpu_memory_gb to plan for one" if s.dry_run else "use --device=cpu"
+    here = gpu and not elsewhere
+    if here and index >= present:
+        way_out = "give --machine or --gpu_memory_gb to plan for one" if s.dry_run else "use --device=cpu"
         raise Refusal(f"device={device}, but torch {torch.__version__} sees {present or 'no'} CUDA devices; {way_out}")
-    old = gpu and index < present and torch.cuda.get_device_capability(index) < (8, 0)
+    if here:
+        _gpu.refuse_without_kernels(index)
+    old = here and torch.cuda.get_device_capability(index) < (8, 0)
     if old and s.dtype == "bfloat16":
         raise Refusal(f"{torch.cuda.get_device_name(index)} has no bfloat16; use --dtype=float32")
     dtype: Any = s.dtype or ("bfloat16" if gpu and not old else "float32")

@@ -15,7 +15,8 @@ import torch
 import hub
 from configure import machine
 from data import prepare, store, tokenizer
-from engine.records import LEAST_REAL, Batch, PaddedBatch, padded_length
+from engine._grouping import group_sizes
+from engine.records import Batch, PaddedBatch, padded_length
 from model import IGNORE
 from refusal import Refusal
 from replay import seed_of
@@ -113,26 +114,22 @@ class Rows(NamedTuple):
         """How many (query, earlier key) pairs causal attention works on."""
         return sum(len(x) ** 2 / 2 for x, _ in self.rows)
 
-    def batches(self, batch_size: int, rank: int = 0, ranks: int = 1, multiple: int = 1) -> list[Batch]:
+    def batches(
+        self, batch_size: int, rank: int = 0, ranks: int = 1, multiple: int = 1, overhead: float | None = None
+    ) -> list[Batch]:
         """This rank's micro-batches: rectangles of rows of about one length, of at most batch_size full rows' tokens.
 
         Lengths are rounded up to a `multiple`. Padding is on the right, where causal attention keeps it from every
-        real token, so no mask is needed.
+        real token, so no mask is needed. `overhead` is as `group_sizes` has it.
         """
 
         def rounded(length: int) -> int:
             return padded_length(length, multiple)
 
-        groups: list[list[tuple[np.ndarray, np.ndarray]]] = []
-        needed = 0
-        for row in sorted(self.rows, key=lambda row: -len(row[0])):
-            length = rounded(len(row[0]))
-            padded = (len(groups[-1]) + 1) * rounded(len(groups[-1][0][0])) if groups else 0
-            if not groups or padded > batch_size * rounded(self.block_size) or needed + length < LEAST_REAL * padded:
-                groups.append([])
-                needed = 0
-            groups[-1].append(row)
-            needed += length
+        rows = sorted(self.rows, key=lambda row: -len(row[0]))
+        lengths = [rounded(len(x)) for x, _ in rows]
+        sizes = group_sizes(lengths, batch_size * rounded(self.block_size), overhead)
+        groups = [rows[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
         ours: list[Batch] = []
         loads = [0] * ranks
         for number, group in enumerate(groups):

@@ -16,21 +16,19 @@ from torch.fx import Graph, Node
 aten = torch.ops.aten
 
 
-def options(ragged: bool) -> dict[str, Any]:
-    """For `torch.compile`. `ragged` says that one graph must serve rows of any length."""
+def options(ragged: bool = False) -> dict[str, Any]:
+    """For `torch.compile`. They are the same whether or not the rows are `ragged`."""
     config.fallback_random = True  # or two graphs of one template would draw different dropout masks
     torch._dynamo.config.recompile_limit = 64  # every template counts against one limit
     # A kept graph then leaves out what is cheap to work out again, such as SwiGLU's product: a third of its memory.
     torch._functorch.config.ban_recompute_materialized_backward = False
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # what is fp32 here is meant to be
     warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # for a router's softmax, where it is no loss
-    chosen = {
+    return {
         "triton.autotune_pointwise": False,  # tuning would copy the fp32 sums, for which there is no room
+        "triton.mix_order_reduction": False,  # it has given wrong gradients in silence (pytorch/pytorch#193061)
         "post_grad_custom_post_pass": _FuseSums(),
     }
-    if ragged:
-        chosen["triton.mix_order_reduction"] = False  # it compiles again on either side of two sizes
-    return chosen
 
 
 @torch.library.custom_op("nanomega::add_product", mutates_args=["total"], tags=[torch.Tag.flexible_layout])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LEAST_REAL = 0.9  # the least share of a micro-batch's tokens that are not padding
+LEAST_REAL = 0.9  # the least share of a step's tokens that are not padding
 RING = 3  # host gradient buffers when Adam overlaps backward: one filling, one being read, one of slack
 
 

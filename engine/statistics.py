@@ -14,6 +14,19 @@ from layers.notes import Statistics
 from model import Unit
 
 
+def _penalised(units: list[Unit], totals: Statistics) -> tuple[Statistics, Statistics]:
+    """The gradients of the units' penalties with respect to the totals, and their figures for the log."""
+    leaves = {name: total.detach().requires_grad_() for name, total in totals.items()}
+    all_figures: Statistics = {}
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        for penalty in dict.fromkeys(unit.penalty for unit in units if unit.penalty):
+            loss, figures = penalty(leaves)
+            all_figures |= {name: value.detach() for name, value in figures.items()}
+            if loss is not None:
+                loss.backward()
+    return {name: leaf.grad.float() for name, leaf in leaves.items() if leaf.grad is not None}, all_figures
+
+
 class Totals:
     """For one step."""
 
@@ -48,14 +61,7 @@ class Totals:
 
         if ranks.size > 1:
             wait(self._lanes.after_compute(add_up))  # the penalty is of all the ranks' tokens
-        leaves = {name: total.detach().requires_grad_() for name, total in self._totals.items()}
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            for penalty in dict.fromkeys(unit.penalty for unit in self._units if unit.penalty):
-                loss, figures = penalty(leaves)
-                self._figures |= {name: value.detach() for name, value in figures.items()}
-                if loss is not None:
-                    loss.backward()
-        self._gradients = {name: leaf.grad.float() for name, leaf in leaves.items() if leaf.grad is not None}
+        self._gradients, self._figures = _penalised(self._units, self._totals)
         self._fetched = self._lanes.after_compute(lambda: {name: value.item() for name, value in self._figures.items()})
 
     def seeds(self, i: int) -> Statistics:

@@ -34,7 +34,7 @@ def attend(
     """
     if long:
         return _attend_long(q, k, v, window, sinks, notes or Notes())
-    if window or sinks is not None:
+    if window or sinks is not None or (kernels._shapes_vary and q.is_cuda and q.dtype == torch.bfloat16):
         return _Attended.apply(window, q, k, v, sinks, *_forward(q, k, v, window, sinks)).flatten(2)
     group = q.size(2) // k.size(2)
     if group > 1 and q.is_cuda and q.dtype == torch.float32:  # CUDA's fused fp32 kernel cannot share keys
@@ -48,7 +48,9 @@ def attention_costs(load: Load, width: int, heads: int, key_heads: int, size: in
     Q, KV, lse = heads * size, key_heads * size, 4 * load.tokens * heads
     saved = load.size(2 * Q + 2 * KV) + lse  # q, k, v and the output
     if not long:
-        return Costs(attention=4 * Q * pairs(load, window), saved=saved, saved_compiled=saved)
+        # Flash sums the queries' gradient in fp32, and gives each query head a key's and a value's gradient of its own.
+        gradients = load.size(width + 4 * Q + 2 * KV) + 4 * load.tokens * Q
+        return Costs(attention=4 * Q * pairs(load, window), saved=saved, saved_compiled=saved, scratch=gradients)
     return Costs(
         attention=4 * Q * pairs(load, window),
         saved=saved + load.size(Q),  # the output by heads, and joined

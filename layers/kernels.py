@@ -3,14 +3,20 @@
 q, the output and their gradients are (B, T, H, D); k and v are (B, T, G, D); the log-sum-exp is (B, H, T).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 aten = torch.ops.aten
 _SCORES = 1 << 26  # the most that the portable path holds at a time
+
+# cuDNN builds a graph for each new shape, which takes far longer than running it. So where shapes vary, it gets one
+# row at a time, padded to one of a few lengths. In shorter rows the copies would cost more than it gains over flash.
+_shapes_vary = False
+_CUDNN_MULTIPLE, _CUDNN_FROM = 256, 2048
 
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, window: int) -> str:
@@ -19,11 +25,39 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, window: int) -> str:
         return "portable" if windowed else "cpu"
     if q.dtype == torch.float32:
         return "portable"
-    if windowed or q.size(3) > 128:
+    if windowed or (_shapes_vary and q.size(1) < _CUDNN_FROM):
         return "flash"
-    q, k, v = _heads_first(q, k, v)
-    choice = torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=True)
+    with torch.enable_grad():  # cuDNN's backward takes fewer head sizes than its forward
+        q, k, v = (t.detach().requires_grad_() for t in _heads_first(q, k, v))
+        choice = torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=True)
     return "cudnn" if choice == SDPBackend.CUDNN_ATTENTION.value else "flash"
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*_heads_first(q, k, v), None, True, is_causal=True)
+    return [out.transpose(1, 2), lse.flatten(2).mT]  # the log-sum-exp as (B, T, H)
+
+
+def _cudnn_backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
+    T, seed = q.size(1), q.new_empty((), dtype=torch.int64)
+    unused = (seed, seed, None, None, None)  # for dropout, a bias, and rows of varied length
+    inputs = (*_heads_first(dy, q, k, v, out), lse.mT.contiguous()[..., None])
+    return _heads_first(*aten._scaled_dot_product_cudnn_attention_backward(*inputs, *unused, T, T, 0.0, True))
+
+
+def _in_few_shapes(kernel: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:
+    """`kernel` of tensors that are all (B, T, ...). Causal attention keeps the padding from every real position."""
+    if not _shapes_vary:
+        return kernel(*inputs)
+    B, T = inputs[0].shape[:2]
+    results: list[Tensor] = []
+    for row in range(B):
+        padded = [F.pad(t[row : row + 1], (0, 0) * (t.ndim - 2) + (0, -T % _CUDNN_MULTIPLE)) for t in inputs]
+        parts = kernel(*padded)
+        results = results or [part.new_empty(B, T, *part.shape[2:]) for part in parts]
+        for result, part in zip(results, parts):
+            result[row] = part[0, :T]
+    return results
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
@@ -43,8 +77,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Ten
             out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_heads_first(q, k, v), is_causal=True)
             out = out.transpose(1, 2)
         case "cudnn":
-            out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*_heads_first(q, k, v), None, True, is_causal=True)
-            out, lse = out.transpose(1, 2), lse.flatten(2)
+            out, lse = _in_few_shapes(_cudnn, q, k, v)
+            lse = lse.mT
         case "flash":
             out, lse, *_ = aten._flash_attention_forward(
                 q, k, v, None, None, T, T, 0.0, True, False, **_flash_window(window)
@@ -65,9 +99,7 @@ def attention_backward(
             backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
             gradients = _heads_first(*backward(*_heads_first(*inputs), lse, 0.0, True))
         case "cudnn":
-            backward, seed = aten._scaled_dot_product_cudnn_attention_backward, q.new_empty((), dtype=torch.int64)
-            unused = (seed, seed, None, None, None)  # for dropout, a bias, and rows of varied length
-            gradients = _heads_first(*backward(*_heads_first(*inputs), lse[..., None], *unused, T, T, 0.0, True))
+            gradients = _in_few_shapes(_cudnn_backward, *inputs, lse.mT)
         case "flash":
             seeds = (q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64))  # for dropout
             backward = aten._flash_attention_backward

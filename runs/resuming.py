@@ -14,7 +14,7 @@ from runs.outdir import Progress
 from runs.run import rows_in_epochs
 from stream import Engine
 
-_OF_ONE_COMMAND = ("out_dir", "init_from", "overwrite", "dry_run", "eval_only")
+_OF_ONE_COMMAND = ("out_dir", "init_from", "overwrite", "dry_run", "eval_only", "machine")
 _FIXED_FOR_A_RUN = ("random_init", "freeze", "lora_rank", "lora_alpha", "lora_targets")
 _FOLLOW_THE_MACHINE = ("device", "dtype", "compile")
 

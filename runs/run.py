@@ -7,6 +7,7 @@ from typing import Any
 
 import hub
 import model
+from configure.needs import _padding
 from configure.settings import Settings
 from data.loader import Rows, Split
 from formats.arrangement import PLAIN, Arrangement
@@ -65,7 +66,7 @@ def rows_in_step(s: Settings, data: Split, first_row: int) -> int:
 def micro_batches(s: Settings, shape: model.GPT, engine: Engine, data: Split, rows: Rows) -> list[Batch]:
     """This rank's part of `rows`."""
     ranks = engine.device.ranks
-    return rows.batches(s.batch_size, ranks.rank, ranks.size, shape.length_multiple if data.ragged and s.compile else 1)
+    return rows.batches(s.batch_size, ranks.rank, ranks.size, *_padding(s, shape, data.ragged))
 
 
 _units = cache(model.units)

@@ -60,7 +60,7 @@ def test_the_plan_names_the_run_and_its_duration_within_80_columns(words, capsys
     number, unit = re.search(r"time +([\d.]+) (s|minutes) a step, .* in all \(predicted for the H200", plan).groups()
     bench.main(["predict", *words, "--json=figures.json"])
     assert float(number) * (60 if unit == "minutes" else 1) == pytest.approx(
-        json.loads(Path("figures.json").read_text())["seconds"], rel=0.07
+        json.loads(Path("figures.json").read_text())["seconds"], abs=0.051
     )
     assert ("--state_ram_gb=1" in plan) == ("--state_dir=s" in words)
 

@@ -11,13 +11,16 @@ import pytest
 from helpers import assert_near, batches_of, flags
 
 import bench
+import cpu_adam
 import model
 from benchmarks import baselines, gpu_check, isolate, parity, step
 from benchmarks.isolate import Failed, isolated
-from configure import machine
+from configure import machine, settings
 from device import Device
+from ranks import Ranks
 from refusal import Refusal
 from resident import Resident
+from startup import find_origin, plan_run
 
 TINY = flags(
     n_layer=2, n_embd=16, n_head=2, n_hidden=32, block_size=16, batch_size=2, rounds=1, device="cpu", threads=1
@@ -69,7 +72,7 @@ def test_the_advised_tokens_hide_the_wait(config, capsys):
     assert figures("predict", *few, "--gradient_accumulation_steps=1")["busy"]["compute"] < 0.7
     advised = int(capsys.readouterr().out.split("about ")[1].split()[0].replace(",", ""))
     enough = f"--gradient_accumulation_steps={math.ceil(advised / 8192)}"
-    assert figures("predict", *few, enough)["busy"]["compute"] > 0.93 and advised < 65536
+    assert figures("predict", *few, enough)["busy"]["compute"] > 0.93 and advised < 98304  # gpt14b.py's own
 
 
 def test_a_prediction_follows_the_rates_given():
@@ -91,15 +94,15 @@ def test_a_baseline_with_a_chunked_head_and_checkpointing_has_the_plain_gradient
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_gpu_check_in_its_small_form(monkeypatch):
     """Without the two parts that compile: tests/test_compiled.py has those. Time limits are lifted, for a busy CPU."""
     monkeypatch.setattr(gpu_check, "_SECONDS", 3600)
-    monkeypatch.setattr(gpu_check, "_PARTS", {name: (part, 3600) for name, (part, _) in gpu_check._PARTS.items()})
     parts = [name for name in gpu_check._PARTS if name not in ("compiled", "wide")]
     assert figures("gpu-check", "--device=cpu", f"--parts={','.join(parts)}") == dict.fromkeys(parts, "ok")
     report = Path("gpu-check.md").read_text()
     assert "says nothing about CUDA" in report and report.count("of their movement") >= 10
-    own_rates = report.splitlines()[-1].split("CONFIG")[1].split()
+    own_rates = report.split("CONFIG")[1].splitlines()[0].split()
     assert figures("predict", "configure/gpt124m.py", *own_rates)["rates"]["tflops"] < 10
 
 
@@ -132,7 +135,57 @@ def test_peaks_are_read_where_proc_has_less(tmp_path, monkeypatch):
 
 
 def test_the_gpu_check_goes_on_after_a_failed_part(monkeypatch):
-    monkeypatch.setattr(gpu_check, "_PARTS", {"broken": (len, 60), "sound": (str, 60)})
+    monkeypatch.setattr(gpu_check, "_PARTS", {"broken": len, "sound": str})
     with pytest.raises(Refusal, match="did not pass: broken;"):
         bench.main(["gpu-check", "--device=cpu"])
     assert "## sound: ok" in Path("gpu-check.md").read_text()
+
+
+def test_a_second_call_of_the_gpu_check_goes_on_from_the_first(monkeypatch, capsys):
+    ran = []
+
+    def one_a_call(o, deadline, name):
+        ran.append(name)
+        return gpu_check._Outcome("ok" if len(ran) == 1 else gpu_check._NOT_YET, "")
+
+    def call():
+        ran.clear()
+        return figures("gpu-check", "--device=cpu"), list(ran)
+
+    monkeypatch.setattr(gpu_check, "_PARTS", {"first": str, "second": str})
+    monkeypatch.setattr(gpu_check, "_attempt", one_a_call)
+    assert call() == ({"first": "ok", "second": "still to run"}, ["first", "second"])
+    assert "goes on with: second" in capsys.readouterr().out
+    assert call() == ({"first": "ok", "second": "ok"}, ["second"])
+    assert Path("gpu-check.md").read_text().count(": ok") == 2
+    assert call()[1] == ["first", "second"]  # all had passed
+    monkeypatch.setattr(gpu_check.torch, "__version__", "9.9")
+    assert call()[1] == ["first", "second"]
+
+
+@pytest.mark.parametrize(("gpu", "host"), [(24, 30), (24, 500), (32, 60), (80, 128), (141, 128)])
+def test_the_large_parts_of_the_gpu_check_fit_the_machines_that_people_have(gpu, host, monkeypatch):
+    planned = []
+
+    def only_plan(s, *_):
+        planned.append(plan_run(s, find_origin(s, {}), Ranks(), show=False))  # it refuses what does not fit
+        raise StopIteration
+
+    for module in (gpu_check, parity):
+        monkeypatch.setattr(module, "derived", lambda _, *words: settings.read([*machine_of, *words], bench.Options)[0])
+    for module, name in ((step, "run"), (gpu_check.memory, "measure"), (parity, "_gradients")):
+        monkeypatch.setattr(module, name, only_plan)
+    machine_of = flags(dry_run=True, gpu_memory_gb=gpu - 1, host_memory_gb=host)
+    parts = ("wide", "plan", "throughput", "gpt-oss-speed", "qwen3.5-speed", "resident")
+    for name in parts:
+        with pytest.raises(StopIteration):
+            gpu_check._PARTS[name](settings.read(machine_of, bench.Options)[0])
+    assert len(planned) == len(parts)
+
+
+def test_the_limit_in_bfloat16_follows_plain_pytorch_and_catches_a_wrong_update(monkeypatch):
+    s = parity.small(bench.Options(device="cpu", threads=1), "--dtype=bfloat16", "--n_layer=2")
+    assert parity._five_steps(s)
+    monkeypatch.setattr(cpu_adam, "update", lambda state, g, scale, o, n, usual=cpu_adam.update: usual(
+        state, g, scale, o._replace(lr=1.5 * o.lr), n))  # fmt: skip
+    assert not parity._five_steps(s)

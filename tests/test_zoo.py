@@ -389,3 +389,11 @@ def test_each_config_fits_its_machine_and_keeps_it_busy(config, gpu, host, param
     assert model.flops(families.read_config(published.CONFIGS[name], name))[0] / 6e9 == pytest.approx(active, abs=0.05)
     bench.main(["predict", *words, "--json=figures.json"])
     assert json.loads(Path("figures.json").read_text())["busy"]["compute"] >= 0.9
+
+
+def test_a_mistral_checkpoint_has_its_query_scale_where_vllm_reads_it():
+    make("ministral3")
+    run(CHATS, **settings_for("ministral3"), max_iters=1)
+    config = json.loads(Path("out/latest/config.json").read_text())
+    assert config["llama_4_scaling"] == {"beta": 0.1, "original_max_position_embeddings": 16}
+    assert_same_logits("out/latest", reopen("out/latest"))

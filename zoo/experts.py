@@ -131,7 +131,7 @@ def layer_costs(c: Mixture, load: Load, hidden_arrays: int = 5) -> Costs:
         scratch=load.size(max(2 * rows, rows + 2 * hidden) + 2 * C),
         forward_scratch=load.size(2 * rows + hidden_arrays * hidden + 3 * C),
         forward_traffic=load.traffic(3 * rows + 3 * hidden),
-        backward_traffic=load.traffic(5 * rows + 6 * hidden),
+        backward_traffic=load.traffic(5 * rows + 11 * hidden),
     )
 
 

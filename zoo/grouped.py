@@ -1,7 +1,7 @@
 """Tokens sorted by expert, and products over those groups. No token is dropped, and no shape depends on a value.
 
-In bfloat16 on Hopper and Blackwell a grouped product is one kernel, and the host never waits for the groups' sizes.
-Elsewhere it is a loop over the experts. N tokens, k experts for each, E experts in all.
+In bfloat16 on sm_90 and sm_100 (H100, H200, B200) a grouped product is one kernel, and the host never waits for the
+groups' sizes. Elsewhere it is a loop over the experts. N tokens, k experts for each, E experts in all.
 """
 
 from typing import Any
@@ -90,6 +90,9 @@ class _Product(torch.autograd.Function):
             return d_rows, None, None
         # The gradient lies in memory as the weights do.
         d_weights = _by_groups(rows, dy, ends) if weights.is_contiguous() else _by_groups(dy, rows, ends).mT
+        if dy.is_cuda:  # The kernel may leave an empty group unwritten. Out here, the compiler fuses this into the sum.
+            empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+            d_weights.masked_fill_(empty[:, None, None], 0)
         return d_rows, d_weights, None
 
 
@@ -113,11 +116,7 @@ def _by_rows(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:  # (N·k, i
 def _by_groups(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:  # (N·k, in), (N·k, out) -> (E, in, out)
     if not _has_kernel(a, a.size(1), b.size(1)):
         return torch.stack([left.T @ right for left, right in zip(_cut(a, ends), _cut(b, ends))])
-    result = F.grouped_mm(a.contiguous().T, b.contiguous(), offs=ends).contiguous()
-    if a.is_cuda:  # on some cards the kernel leaves an empty group's result unwritten
-        empty = ends.diff(prepend=ends.new_zeros(1)) == 0
-        result.masked_fill_(empty[:, None, None], 0)
-    return result
+    return F.grouped_mm(a.contiguous().T, b.contiguous(), offs=ends).contiguous()
 
 
 @_by_rows.register_fake

@@ -51,3 +51,9 @@ def read(config: dict[str, Any]) -> Mistral3:
         query_growth=float(rope["llama_4_scaling_beta"]),
         original_context=configs.size(rope, "original_max_position_embeddings"),
     )
+
+
+def _for_vllm(config: dict[str, Any]) -> dict[str, Any]:
+    """The queries' growth as vLLM reads it, which does not look for it among the rotary parameters."""
+    rope, context = configs.rope_of(config), "original_max_position_embeddings"
+    return {"beta": rope["llama_4_scaling_beta"], context: rope[context]}

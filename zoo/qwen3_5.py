@@ -212,7 +212,7 @@ def _attention_costs(c: Qwen35, load: Load) -> Costs:
 
 def _before_delta_costs(c: Qwen35, load: Load) -> Costs:
     C, outputs = c.n_embd, sum(c.channels) + c.channels[2] + 2 * c.value_heads
-    traffic = Costs(forward_traffic=load.traffic(2 * C), backward_traffic=load.traffic(11 * C))
+    traffic = Costs(forward_traffic=load.traffic(2 * C), backward_traffic=load.traffic(13 * C))
     return costs.norm(load, C) + costs.product(load, C, outputs) + traffic
 
 

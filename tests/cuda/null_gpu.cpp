@@ -1,13 +1,16 @@
-// A null H100. Preloaded, it answers for the CUDA runtime and driver, NVML, cuBLAS and cuDNN, so that torch's CUDA
+// A null GPU. Preloaded, it answers for the CUDA runtime and driver, NVML, cuBLAS and cuDNN, so that torch's CUDA
 // build runs without a card. Kernels do nothing, and device memory is address space that nobody touches.
+// NULL_GPU_SM, NULL_GPU_GB and NULL_GPU_NAME say which card it is, and NULL_GPU_DRIVER the CUDA version of its driver.
 // Each function declares only the leading arguments that it uses, which C's calling convention allows.
 #include <dlfcn.h>
 #include <driver_types.h>
 #include <sys/mman.h>
+#include <vector_types.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -15,19 +18,41 @@
 
 namespace {
 
-constexpr int OK = 0, OUT_OF_MEMORY = 2;
+constexpr int OK = 0, OUT_OF_MEMORY = 2, OLD_DRIVER = 35;
 constexpr size_t MIB = 1 << 20, PAGE = 2 * MIB, CONTEXT = 528 * MIB;
-constexpr int PROCESSORS = 132, THREADS = 1024, REGISTERS = 65536, SHARED = 232448;
+constexpr int PROCESSORS = 132, THREADS = 1024, REGISTERS = 65536;
 
 thread_local int64_t syncs;  // times that this thread would have waited for the device
-std::atomic<int64_t> launches, matrix_flop, attention_calls, widest_batched_product;
+thread_local int64_t pageable_here;  // this thread's copies from or to host memory that is not pinned
+std::atomic<int64_t> device_syncs, pageable_copies;  // of any thread; the first waits for every stream
+std::atomic<int64_t> launches, matrix_flop, attention_calls, attention_graphs, widest_batched_product;
 std::atomic<size_t> taken{CONTEXT};
 std::mutex lock;
 std::map<void*, size_t> allocations;
+std::map<const char*, size_t> pinned;
 
-size_t capacity() {
-    const char* gb = getenv("NULL_GPU_GB");
-    return (gb ? atof(gb) : 80) * 1e9;
+double setting(const char* name, double usual) {
+    const char* text = getenv(name);
+    return text ? atof(text) : usual;
+}
+
+size_t capacity() { return setting("NULL_GPU_GB", 80) * 1e9; }
+int sm() { return setting("NULL_GPU_SM", 90); }
+int driver_version() { return setting("NULL_GPU_DRIVER", 13000); }
+bool has_values() { return getenv("NULL_GPU_VALUES"); }  // values.py then fills device memory
+
+int shared_memory() {  // that a block may ask for
+    if (sm() == 90 || sm() == 100) return 227 << 10;
+    return (sm() == 80 ? 163 : 99) << 10;
+}
+
+bool is_pinned(const void* address, size_t n) {  // within one registration
+    std::lock_guard<std::mutex> guard(lock);
+    const char* start = static_cast<const char*>(address);
+    auto next = pinned.upper_bound(start);
+    if (next == pinned.begin()) return false;
+    --next;
+    return start + n <= next->first + next->second;
 }
 
 void* address_space(size_t n) {
@@ -52,6 +77,16 @@ int launch() {
     return OK;
 }
 
+int launch(dim3 grid, dim3 block, size_t shared) {
+    bool fits = grid.x && grid.y && grid.z && grid.x <= INT32_MAX && std::max(grid.y, grid.z) <= UINT16_MAX;
+    if (fits && block.x * block.y * block.z <= THREADS && shared <= size_t(shared_memory())) return launch();
+    fprintf(stderr, "this card cannot launch a grid of %u x %u x %u with %zu bytes of shared memory\n", grid.x, grid.y,
+            grid.z, shared);
+    abort();  // many callers would not look at an error code
+}
+
+thread_local cudaLaunchConfig_t pushed;  // what stood between a launch's angle brackets
+
 int product(int64_t m, int64_t n, int64_t k, int64_t batch = 1) {
     matrix_flop += 2 * m * n * k * batch;
     if (batch > 1) widest_batched_product = std::max<int64_t>(widest_batched_product, std::min(m, n));
@@ -75,25 +110,32 @@ extern "C" {
 
 // What the tests read.
 int64_t null_gpu_syncs() { return syncs; }
+int64_t null_gpu_device_syncs() { return device_syncs; }
+int64_t null_gpu_pageable_copies() { return pageable_copies; }
+int64_t null_gpu_pageable_here() { return pageable_here; }
+int64_t null_gpu_attention_graphs() { return attention_graphs; }
 int64_t null_gpu_launches() { return launches; }
 int64_t null_gpu_matrix_flop() { return matrix_flop; }
 int64_t null_gpu_attention_calls() { return attention_calls; }
 int64_t null_gpu_widest_batched_product() { return widest_batched_product; }
 
 // Which card this is.
-int cudaGetDeviceCount(int* n) { return answer(n, 1); }
+int cudaGetDeviceCount(int* n) { return driver_version() < 13000 ? OLD_DRIVER : answer(n, 1); }
 int nvmlDeviceGetCount_v2(int* n) { return answer(n, 1); }
 int cudaGetDevice(int* index) { return answer(index, 0); }
 int cuDeviceGet(int* index) { return answer(index, 0); }
 int cuCtxGetDevice(int* index) { return answer(index, 0); }
-int cudaDriverGetVersion(int* version) { return answer(version, 13000); }
+int cudaDriverGetVersion(int* version) { return answer(version, driver_version()); }
 int cudaRuntimeGetVersion(int* version) { return answer(version, 13000); }
-int cuDriverGetVersion(int* version) { return answer(version, 13000); }
+int cuDriverGetVersion(int* version) { return answer(version, driver_version()); }
 
 int cudaGetDeviceProperties(cudaDeviceProp* card) {
     *card = {};
-    strcpy(card->name, "null H100");
-    card->major = 9;
+    const char* name = getenv("NULL_GPU_NAME");
+    snprintf(card->name, sizeof card->name, "null %s", name ? name : "GPU");
+    card->major = sm() / 10;
+    card->minor = sm() % 10;
+    card->integrated = sm() == 121;  // a DGX Spark
     card->totalGlobalMem = capacity();
     card->multiProcessorCount = PROCESSORS;
     card->warpSize = 32;
@@ -105,8 +147,8 @@ int cudaGetDeviceProperties(cudaDeviceProp* card) {
     card->maxGridSize[1] = card->maxGridSize[2] = UINT16_MAX;
     card->regsPerBlock = card->regsPerMultiprocessor = REGISTERS;
     card->sharedMemPerBlock = 48 << 10;
-    card->sharedMemPerBlockOptin = SHARED;
-    card->sharedMemPerMultiprocessor = SHARED + 1024;
+    card->sharedMemPerBlockOptin = shared_memory();
+    card->sharedMemPerMultiprocessor = shared_memory() + 1024;
     card->l2CacheSize = 50 * MIB;
     card->memoryBusWidth = 5120;
     return OK;
@@ -114,7 +156,8 @@ int cudaGetDeviceProperties(cudaDeviceProp* card) {
 
 int cudaDeviceGetAttribute(int* value, int attribute) {
     static const std::map<int, int> known = {
-        {cudaDevAttrComputeCapabilityMajor, 9},
+        {cudaDevAttrComputeCapabilityMajor, sm() / 10},
+        {cudaDevAttrComputeCapabilityMinor, sm() % 10},
         {cudaDevAttrMultiProcessorCount, PROCESSORS},
         {cudaDevAttrWarpSize, 32},
         {cudaDevAttrMaxThreadsPerBlock, THREADS},
@@ -127,8 +170,8 @@ int cudaDeviceGetAttribute(int* value, int attribute) {
         {cudaDevAttrMaxRegistersPerBlock, REGISTERS},
         {cudaDevAttrMaxRegistersPerMultiprocessor, REGISTERS},
         {cudaDevAttrMaxSharedMemoryPerBlock, 48 << 10},
-        {cudaDevAttrMaxSharedMemoryPerBlockOptin, SHARED},
-        {cudaDevAttrMaxSharedMemoryPerMultiprocessor, SHARED + 1024},
+        {cudaDevAttrMaxSharedMemoryPerBlockOptin, shared_memory()},
+        {cudaDevAttrMaxSharedMemoryPerMultiprocessor, shared_memory() + 1024},
         {cudaDevAttrClockRate, 1980000},
         {cudaDevAttrMemoryClockRate, 2619000},
         {cudaDevAttrGlobalMemoryBusWidth, 5120},
@@ -179,6 +222,7 @@ int cudaFree(void* address) {
     taken -= allocations[address];
     allocations.erase(address);
     syncs++;
+    device_syncs++;
     return OK;
 }
 
@@ -191,13 +235,38 @@ int cuMemRelease(size_t handle) {
 
 int cuMemAddressReserve(void** address, size_t n) { return answer(address, address_space(n)); }
 int cuMemGetAllocationGranularity(size_t* n) { return answer(n, PAGE); }
-int cudaHostAlloc(void** address, size_t n) { return answer(address, address_space(n)); }
+
+int cudaHostRegister(const char* address, size_t n) {
+    std::lock_guard<std::mutex> guard(lock);
+    pinned[address] = n;
+    return OK;
+}
+
+int cudaHostUnregister(const char* address) {
+    std::lock_guard<std::mutex> guard(lock);
+    return pinned.erase(address) ? OK : cudaErrorHostMemoryNotRegistered;
+}
+
+int cudaHostAlloc(char** address, size_t n) {
+    *address = static_cast<char*>(address_space(n));
+    return cudaHostRegister(*address, n);
+}
+
 int cuPointerGetAttribute(void** on_device, int, void* address) { return answer(on_device, address); }
 int cudaPointerGetAttributes(cudaPointerAttributes* attributes) { return answer(attributes, cudaPointerAttributes{}); }
 
 // A fetched scalar reads as 1, so that a loss and a norm are finite, and a fetched array as zeros.
 // Large copies are left out: they would touch the memory of a model that this machine cannot hold.
-int cudaMemcpyAsync(void* to, const void*, size_t n, int direction) {
+int cudaMemcpyAsync(void* to, const void* from, size_t n, int direction) {
+    const void* host = direction == cudaMemcpyHostToDevice ? from : direction == cudaMemcpyDeviceToHost ? to : nullptr;
+    if (host && n > sizeof(double) && !is_pinned(host, n)) {
+        pageable_here++;
+        pageable_copies++;
+    }
+    if (has_values()) {
+        memmove(to, from, n);
+        return OK;
+    }
     if (direction != cudaMemcpyDeviceToHost || n > MIB) return OK;
     if (n == sizeof(double)) return answer(static_cast<double*>(to), 1);
     if (n == sizeof(float)) return answer(static_cast<float*>(to), 1);
@@ -211,16 +280,20 @@ SUCCEEDS(cuMemUnmap)
 SUCCEEDS(cuMemSetAccess)
 SUCCEEDS(cuMemAddressFree)
 SUCCEEDS(cudaFreeHost)
-SUCCEEDS(cudaHostRegister)
-SUCCEEDS(cudaHostUnregister)
 
 // Streams and events: all work is done as soon as it is issued.
 int cudaDeviceGetStreamPriorityRange(int* least, int* most) { return answer(least, 0) + answer(most, -5); }
 int cudaStreamIsCapturing(void*, int* capturing) { return answer(capturing, 0); }
+int cuStreamIsCapturing(void*, int* capturing) { return answer(capturing, 0); }
 int cudaStreamGetCaptureInfo(void*, int* capturing) { return answer(capturing, 0); }
 int cudaEventElapsedTime(float* milliseconds) { return answer(milliseconds, 5); }
 
-WAITS(cudaDeviceSynchronize)
+int cudaDeviceSynchronize() {
+    syncs++;
+    device_syncs++;
+    return OK;
+}
+
 WAITS(cudaStreamSynchronize)
 WAITS(cudaEventSynchronize)
 MAKES_A_HANDLE(cudaStreamCreate)
@@ -238,7 +311,7 @@ SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 // Kernels: torch's own come through the runtime, and Triton's through the driver.
 int cudaFuncGetAttributes(cudaFuncAttributes* kernel) {
     *kernel = {};
-    kernel->ptxVersion = kernel->binaryVersion = 90;
+    kernel->ptxVersion = kernel->binaryVersion = sm() == 89 ? 86 : sm() == 121 ? 120 : sm();  // what torch is built for
     kernel->maxThreadsPerBlock = THREADS;
     return OK;
 }
@@ -250,18 +323,33 @@ int cuFuncGetAttribute(int* value, int attribute) {
 
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return answer(blocks, 2); }
 
-LAUNCHES(cudaLaunchKernel)
-LAUNCHES(cudaLaunchKernelExC)
-LAUNCHES(__cudaLaunchKernel)
-LAUNCHES(cuLaunchKernel)
-LAUNCHES(cuLaunchKernelEx)
+int __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+    pushed = {grid, block, shared, stream};
+    return OK;
+}
+
+int __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, cudaStream_t* stream) {
+    *grid = pushed.gridDim;
+    *block = pushed.blockDim;
+    *shared = pushed.dynamicSmemBytes;
+    return answer(stream, pushed.stream);
+}
+
+int cudaLaunchKernel(void*, dim3 grid, dim3 block, void**, size_t shared) { return launch(grid, block, shared); }
+int __cudaLaunchKernel(void*, dim3 grid, dim3 block, void**, size_t shared) { return launch(grid, block, shared); }
+int cudaLaunchKernelExC(const cudaLaunchConfig_t* c) { return launch(c->gridDim, c->blockDim, c->dynamicSmemBytes); }
+
+int cuLaunchKernel(void*, unsigned x, unsigned y, unsigned z, unsigned i, unsigned j, unsigned k, unsigned shared) {
+    return launch({x, y, z}, {i, j, k}, shared);
+}
+
+int cuLaunchKernelEx(const unsigned* c) { return launch({c[0], c[1], c[2]}, {c[3], c[4], c[5]}, c[6]); }
+
 MAKES_A_HANDLE(cuModuleLoad)
 MAKES_A_HANDLE(cuModuleLoadData)
 MAKES_A_HANDLE(cuModuleGetFunction)
 SUCCEEDS(cuModuleUnload)
 SUCCEEDS(__cudaGetKernel)
-SUCCEEDS(__cudaPushCallConfiguration)
-SUCCEEDS(__cudaPopCallConfiguration)
 SUCCEEDS(cudaFuncSetAttribute)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig)
@@ -315,7 +403,11 @@ SUCCEEDS(cublasGetPointerMode_v2)
 SUCCEEDS(cublasSetPointerMode_v2)
 
 // cuDNN, which torch uses for attention alone. It accepts every graph, with one engine that needs no workspace.
-int cudnnBackendCreateDescriptor(int, void** descriptor) { return answer(descriptor, calloc(1, 8)); }
+int cudnnBackendCreateDescriptor(int kind, void** descriptor) {
+    constexpr int OPERATION_GRAPH = 15;
+    attention_graphs += kind == OPERATION_GRAPH;
+    return answer(descriptor, calloc(1, 8));
+}
 
 int cudnnBackendGetAttribute(Any, int, int type, int64_t asked, int64_t* found, void* values) {
     constexpr int INT64 = 3, DESCRIPTOR = 15;

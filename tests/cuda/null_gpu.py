@@ -1,7 +1,7 @@
 """Runs a Python command on the null GPU:  python tests/cuda/null_gpu.py train.py --device=cuda ...
 
 It needs a CUDA 13 build of torch. The choice of kernels, the caching allocator, Inductor, Triton and ptxas are then
-real. It says nothing about values, races, timings, NCCL, pinning, or whether cuDNN accepts a graph.
+real. values.py adds values. It says nothing about races, timings, NCCL, or whether cuDNN accepts a graph.
 """
 
 import ctypes
@@ -38,6 +38,7 @@ def environment():
         "LD_PRELOAD": str(library),
         "LD_LIBRARY_PATH": str(folder),
         "TRITON_LIBCUDA_PATH": str(folder),
+        "NANOMEGA_SELF_CHECK": "warn",  # no value is right here
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),  # its made-up timings must never tune a real GPU's kernels
     }

@@ -24,30 +24,63 @@ import model
 import replay
 import startup
 import state
+import stream
 import train
 from benchmarks.memory import tensor_bytes, tensors_in
 from device import Device
+from engine.waiting import Waiting
 from layers.costs import Load
+from runs.health import Health
+from state import Layout
 from zoo import delta
 
 MAP_NORESERVE = 0x4000
 SWITCHES = {"--count-bytes", "--dynamo-only"} & set(sys.argv)  # the second leaves Inductor out, to save time
-figures = {"steps": [], "kernels": [], "inlined_rotation": False}
+figures = {"steps": [], "kernels": [], "inlined_rotation": False, "masks_in_a_sum": 0}
 inside = {"forward": {}, "backward": {}}
 layer_syncs, graphs = Counter(), Counter()
+at_first_layer = {}  # the counts when a step's first layer began, by which time its tokens are on the device
+COUNTERS = ("launches", "matrix_flop", "attention_calls", "attention_graphs", "device_syncs")
+COUNTERS += ("syncs", "pageable_here", "pageable_copies")
 
 
 def graphs_so_far():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+def counts():
+    return {name: counter(name) for name in COUNTERS} | {"graphs": graphs_so_far()}
+
+
 @contextlib.contextmanager
 def span(self, lane, job, unit):
     """Counts the waits of the compute thread inside a layer. Compiling waits too, as it times its kernels."""
+    if lane == "compute" and not at_first_layer:
+        at_first_layer.update(counts())
     before = counter("syncs")
     yield
     if lane == "compute":
         layer_syncs[f"{job} {unit}"] += counter("syncs") - before
+
+
+def noting_memory(when, method):
+    """The most that the device holds as that method ends. No layer is at work then, so the plan has no slack."""
+
+    def noted(*args, **options):
+        result = method(*args, **options)
+        figures[when] = max(figures.get(when, 0), torch.cuda.memory_allocated())
+        return result
+
+    return noted
+
+
+def drained(step):
+    def whole_step(engine, *args, **options):
+        result = step(engine, *args, **options)
+        engine.drain()
+        return result
+
+    return whole_step
 
 
 def counting_graphs(compile):
@@ -74,8 +107,10 @@ def note_kernels(nodes):
     own = [node for node in nodes if not node.is_extern()]
     batched = [node for node in nodes if node.is_extern() and "bmm" in str(node.node.python_kernel_name)]
     figures["kernels"].append([node.get_read_write_buffers_sizes() for node in own + batched])
-    operations = {str(origin.target) for node in own for part in node.get_nodes() for origin in part.node.get_origins()}
-    figures["inlined_rotation"] |= "aten.cos.default" in operations
+    for node in own:
+        operations = {str(origin.target) for part in node.get_nodes() for origin in part.node.get_origins()}
+        figures["inlined_rotation"] |= "aten.cos.default" in operations
+        figures["masks_in_a_sum"] += {"aten.where.self", "aten.copy_.default", "aten.cat.default"} <= operations
     return nodes
 
 
@@ -107,11 +142,15 @@ def count_inside(operator, function, direction):
 def watched(train_step):
     def step(*args):
         layer_syncs.clear()
-        names = ("launches", "matrix_flop", "attention_calls")
-        before = {name: counter(name) for name in names} | {"graphs": graphs_so_far()}
+        at_first_layer.clear()
+        before = counts()
         row = train_step(*args)
-        after = {name: counter(name) for name in names} | {"graphs": graphs_so_far()}
-        figures["steps"].append({name: after[name] - before[name] for name in after} | {"syncs": +layer_syncs})
+        after = counts()
+        taken = {name: after[name] - before[name] for name in after}
+        puts = at_first_layer["pageable_here"] - before["pageable_here"]  # each is a copy of tokens, and waits once
+        taken["pageable_copies"] -= puts
+        taken["other_syncs"] = taken["syncs"] - puts - layer_syncs.total()
+        figures["steps"].append(taken | {"syncs": +layer_syncs})
         return row
 
     return step
@@ -120,6 +159,10 @@ def watched(train_step):
 def noting_the_plan(open_engine):
     def opened(s, origin, plan, device):
         figures.update(planned=tensor_bytes(plan), budget=sum(plan.device.values()))
+        on_its_way_down = max(Layout(unit.trained).size for unit in model.units(origin.shape)) * s.torch_dtype.itemsize
+        slots = plan.device["weight slots"] + plan.device.get("gradient sums", on_its_way_down) - on_its_way_down
+        figures["planned between steps"] = slots
+        figures["planned between passes"] = slots + plan.device.get("saved inputs", 0) + plan.keep_bytes
         block = model.units(origin.shape)[1].costs(Load(s.batch_size * s.block_size, s.block_size, compiled=True))
         figures["charged"] = [block.forward_traffic, block.backward_traffic]
         figures["charged_launches"] = block.forward_launches + block.backward_launches
@@ -135,6 +178,9 @@ def main(output, *words):
             (state, "initialise", lambda *_: None),
             (cpu_adam, "update", lambda *_: None),
             (Device, "span", span),
+            (Health, "fault", lambda _: None),
+            (Waiting, "turn_around", noting_memory("between passes", Waiting.turn_around)),
+            (stream.Engine, "step", noting_memory("between steps", drained(stream.Engine.step))),
             (replay.torch, "compile", counting_graphs(torch.compile)),
             (train, "train_step", watched(train.train_step)),
             (startup, "open_engine", noting_the_plan(startup.open_engine)),

@@ -1,17 +1,13 @@
 """The real CUDA path, on the null GPU. `make cuda-check` runs these; each run is a process of its own."""
 
 import json
-import os
-import random
-import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-from helpers import ROOT, TEXT, finish, flags, log, start
+from helpers import ROOT, TEXT, flags, log
+from runs_on_it import SMALL, conversations, faults, fork, on_card, only, probe, stand_in, succeed
 
 from benchmarks import published
-from configure import settings
 from data import prepare
 
 CARDS = {  # every config for a GPU, and the GB of the card that it names
@@ -28,61 +24,14 @@ CARDS = {  # every config for a GPU, and the GB of the card that it names
     "gpt7b": 80,
     "gpt124m": 12,
 }
-SMALL = flags(n_layer=2, n_embd=256, n_head=4, n_kv_head=2, n_hidden=512, vocab_size=512, batch_size=4, block_size=256)
-
-
-def succeed(script, *words, gb=80):
-    code, out, err = finish(start(script, *words, env=os.environ | {"NULL_GPU_GB": str(gb)}), seconds=800)
-    assert code == 0, err[-4000:]
-    return out
-
-
-def probe(*words, gb=80, root=ROOT):
-    """What two steps of train.py do on the device. The words may change any of these settings."""
-    Path("tokens").mkdir(exist_ok=True)
-    for split in ("train", "val"):
-        np.zeros(2**20 + 1, np.uint16).tofile(f"tokens/{split}.bin")
-    usual = flags(dataset="tokens", host_memory_gb=5000, max_iters=2, eval_iters=0, save=False)
-    configs = [word for word in words if word.endswith(".py")]
-    rest = [word for word in words if word not in configs]
-    succeed(root / "tests/cuda/probe.py", "figures.json", *configs, *usual, *rest, gb=gb)
-    return json.loads(Path("figures.json").read_text())
-
-
-def faults(figures, tight=False):
-    """The promises that a run has broken."""
-    steady = figures["steps"][1:]
-    broken = {
-        "over the plan": figures["peak"] > figures["planned"] or figures["reserved"] > figures["budget"],
-        "far under the plan": tight and figures["peak"] < 0.85 * figures["planned"],
-        "a sync in a layer": any(step["syncs"] for step in steady if not step["graphs"]),
-        "quadratic attention": figures["widest_batched_product"] >= 256,
-        "compiles in the steady state": any(step["graphs"] for step in steady[len(steady) // 2 :]),
-        "more than two graphs": max(figures["graphs"].values(), default=0) > 2,
-    }
-    return {fault for fault, found in broken.items() if found}
-
-
-def stand_in(config, **changes):
-    """For a config that starts from a published model: that model's shape, with nothing to download."""
-    name = settings.read([f"configure/{config}.py"])[0].init_from
-    return [] if name == "scratch" else published.stand_in(name, Path("shape"), **changes)
-
-
-def conversations(n=400):
-    """From two tokens to over a thousand."""
-    lengths = random.Random(0)
-    replies = ["x" * int(lengths.choice((1, 1, 8)) * lengths.lognormvariate(3, 1.3) + 1) for _ in range(n)]
-    turns = [[{"role": "user", "content": ""}, {"role": "assistant", "content": reply}] for reply in replies]
-    Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": messages}) for messages in turns))
-    Path("bare.jinja").write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
-    tokenizer = ROOT / "tests/stored/format1/data/tokenizer"
-    prepare.main(["chats.jsonl", "--out=chats", f"--tokenizer={tokenizer}", "--chat_template=bare.jinja"])
-    return "--dataset=chats"
 
 
 @pytest.mark.parametrize(
-    "switches", ["--qkv_bias --recompute=all", "--qk_norm --qkv_bias --tie_embeddings --dropout=0.1"]
+    "switches",
+    [
+        pytest.param("--qkv_bias --recompute=all", marks=pytest.mark.oldest),
+        pytest.param("--qk_norm --qkv_bias --tie_embeddings --dropout=0.1", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_conversations_of_any_length_need_two_graphs(switches):
     """Wide enough for Inductor's thresholds on size to lie among the micro-batches."""
@@ -102,7 +51,7 @@ ZOO = {  # cut so that two layers hold each kind of block
 }
 
 
-@pytest.mark.parametrize("family", ZOO)
+@pytest.mark.parametrize("family", only(ZOO, "gpt_oss"))
 def test_so_do_the_families_in_the_zoo(family):
     name, changes = ZOO[family]
     shape = published.stand_in(name, Path("shape"), num_hidden_layers=2, vocab_size=512, **changes)
@@ -113,7 +62,7 @@ def test_so_do_the_families_in_the_zoo(family):
     assert not faults(figures) and figures["graphs"]
 
 
-@pytest.mark.parametrize("config", CARDS)
+@pytest.mark.parametrize("config", only(CARDS, "gpt120b", "gpt_oss_120b", "gpt_oss_120b_lora"))
 def test_each_config_steps_at_full_size(config):
     figures = probe(f"configure/{config}.py", *stand_in(config), gb=CARDS[config])
     print(f"{config}: peak {figures['peak'] / 1e9:.1f} GB, planned {figures['planned'] / 1e9:.1f} GB")
@@ -121,6 +70,7 @@ def test_each_config_steps_at_full_size(config):
     assert all(step["attention_calls"] for step in figures["steps"])  # cuDNN, the fastest on Hopper
 
 
+@pytest.mark.exhaustive
 def test_with_room_for_every_graph_no_product_is_launched_twice():
     figures = probe("configure/gpt7b.py", "--gradient_accumulation_steps=2", "--clip_mode=running", gb=141)
     block, head = 2 * 3584 * (3584 + 512) + 3 * 3584 * 18944, 152064 * 3584
@@ -129,6 +79,7 @@ def test_with_room_for_every_graph_no_product_is_launched_twice():
     assert ratio == 1 and not faults(figures, tight=True)
 
 
+@pytest.mark.exhaustive
 def test_at_long_context_attention_runs_forward_once_and_evaluation_fits():
     words = ["configure/gpt7b_512k.py", "--n_layer=4"]
     assert (
@@ -137,11 +88,12 @@ def test_at_long_context_attention_runs_forward_once_and_evaluation_fits():
     assert not faults(probe(*words, "--eval_only", "--eval_iters=2", gb=40), tight=True)
 
 
+@pytest.mark.exhaustive
 def test_the_delta_net_is_charged_for_its_bytes_and_launches():
     """A 27B block at 16k tokens."""
     figures = probe("configure/qwen3_5_27b.py", *stand_in("qwen3_5_27b", num_hidden_layers=1, vocab_size=512),
         "--gradient_accumulation_steps=1", "--recompute=all", "--count-bytes")  # fmt: skip
-    forward, _, backward = map(sum, figures["kernels"])
+    forward, backward, _ = map(sum, figures["kernels"])
     forward += figures["in_operators"]["forward"]
     backward += figures["in_operators"]["forward"] + figures["in_operators"]["backward"]
     print(f"{forward / 1e9:.1f} GB forward, {backward / 1e9:.1f} backward, {figures['steps'][1]['launches']} launches")
@@ -162,6 +114,7 @@ def test_no_config_is_left_out():
     assert configs == {*CARDS, "finetune"}
 
 
+@pytest.mark.oldest
 def test_training_evaluation_saving_resuming_and_sampling():
     Path("a.txt").write_text(TEXT * 9)
     prepare.main(["a.txt", "--out=text", "--tokenizer=bytes", "--val_fraction=0.2"])
@@ -177,12 +130,13 @@ def test_the_bytes_moved_outside_the_products_are_what_the_predictor_charges():
     figures = probe(
         "configure/gpt7b.py", "--n_layer=1", "--vocab_size=512", "--max_iters=1", "--recompute=all", "--count-bytes"
     )
-    forward, _, backward = map(sum, figures["kernels"])
+    forward, backward, _ = map(sum, figures["kernels"])
     print(f"a 7B block and 16k tokens: {forward / 1e9:.1f} GB forward, {backward / 1e9:.1f} GB backward")
     assert [forward, backward] == pytest.approx(figures["charged"], rel=0.03)
     assert not figures["inlined_rotation"]
 
 
+@pytest.mark.exhaustive
 def test_the_checkpointed_baseline_launches_no_more_products_than_we_do():
     launched = json.loads(
         succeed("tests/cuda/baseline.py", *SMALL, "--tile_size=2048", "--recompute=all").splitlines()[-1]
@@ -190,12 +144,13 @@ def test_the_checkpointed_baseline_launches_no_more_products_than_we_do():
     assert launched["checkpointed"] == launched["nanomega"] > launched["resident"]
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_check_gets_as_far_as_its_values():
     """No value is right here, so a part about values must fail on just that, and any other must pass."""
     words = ["gpu-check", "--parts=parity,scaling,wide,rates", "--threads=1"]
-    code, out, _ = finish(start("bench.py", *words), seconds=800)
+    code, out, _ = on_card("bench.py", *words, gb=24, sm=89)
     assert code == 1 and out.count("Refusal: the errors are over their limits") == 3, out
-    assert "## rates: ok" in out and "--gpu_memory_gb=80" in out
+    assert "## rates: ok" in out and "--gpu_memory_gb=24" in out
 
 
 ATTENTION = "y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))"
@@ -206,25 +161,58 @@ BREAKS = {
         "= Lanes(device)\n",
         "= Lanes(device)\n        self._ = device.empty(2**33, torch.uint8)\n",
     ),
+    "uncounted memory": (
+        "stream.py",
+        "= Lanes(device)\n",
+        "= Lanes(device)\n        self._ = device.empty(10**9, torch.uint8)\n",
+    ),
+    "a sync between layers": (
+        "engine/gradients.py",
+        "        layout = self._states[name].layout\n",
+        "        layout = self._states[name].layout\n        torch.cuda.synchronize()\n",
+    ),
+    "a copy that is not pinned": ("state.py", "device.pinned(n, device.dtype)", "host_empty(n, device.dtype)"),
     "far under the plan": ("configure/needs.py", "_TOKEN_BYTES = 16", "_TOKEN_BYTES = 2**18"),
     "a sync in a layer": ("model.py", LINEAR, f"{LINEAR}    x.sum().item()\n"),
-    "quadratic attention": ("layers/attention.py", ATTENTION, "y = (q @ q.mT).softmax(-1) @ q"),
+    "quadratic attention": ("layers/attention.py", ATTENTION, "y = (q @ q.mT).softmax(-1) @ q + k.sum() + v.sum()"),
 }
-
-
-def fork(name, old, new):
-    shutil.copytree(ROOT, "fork", ignore=shutil.ignore_patterns(".*", "docs", "stored", "out", "out-*", "*.bin"))
-    text = Path("fork", name).read_text()
-    assert text.count(old) == 1
-    Path("fork", name).write_text(text.replace(old, new))
-    return Path("fork").absolute()
 
 
 EAGER = ["configure/gpt7b.py", "--n_layer=12", "--compile=False", "--gradient_accumulation_steps=6"]
 
 
+@pytest.mark.oldest
 def test_the_eager_path_breaks_no_promise():
     assert not faults(probe(*EAGER), tight=True)
+
+
+def test_wide_queries_stay_within_the_plan():
+    """Attention's backward then needs more than the MLP's."""
+    sizes = dict(hidden_size=1024, head_dim=128, intermediate_size=1024, num_hidden_layers=2, vocab_size=512)
+    shape = published.stand_in("meta-llama/Llama-3.1-70B", Path("shape"), **sizes)
+    words = flags(block_size=1001, batch_size=8, gradient_accumulation_steps=8, max_iters=6, recompute="all")
+    assert not faults(probe(*shape, *words, conversations()))
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("head_size", [128, 256])
+def test_long_conversations_get_cudnn_in_few_shapes(head_size):
+    sizes = flags(n_layer=1, n_embd=2 * head_size, n_head=2, vocab_size=512, block_size=4096, batch_size=4)
+    figures = probe(*sizes, conversations(scale=40), "--max_iters=30", "--step_tokens=65536", "--compile=False")
+    built = [step["attention_graphs"] for step in figures["steps"]]
+    assert all(step["attention_calls"] for step in figures["steps"]) and not faults(figures)
+    assert 0 < sum(built) <= 2 * 9  # both directions of 2,048 to 4,096 tokens in steps of 256
+
+
+def test_the_mask_of_empty_groups_is_part_of_the_sum():
+    """A gpt-oss-120b block at 32k tokens. One more pass over the stacks' gradients would move 13 GB."""
+    figures = probe("configure/gpt_oss_120b.py", *stand_in("gpt_oss_120b", num_hidden_layers=1, vocab_size=512),
+        "--step_tokens=32768", "--max_iters=1", "--recompute=all", "--count-bytes")  # fmt: skip
+    forward, backward, _ = figures["kernels"]
+    beside_the_sums = sorted(backward)[:-2]  # the two largest kernels add a stack's gradient each
+    print(f"{sum(forward) / 1e9:.1f} GB forward, {sum(beside_the_sums) / 1e9:.1f} backward beside the sums")
+    assert [sum(forward), sum(beside_the_sums)] == pytest.approx(figures["charged"], rel=0.05)
+    assert figures["masks_in_a_sum"] == 2
 
 
 @pytest.mark.parametrize("fault", BREAKS)

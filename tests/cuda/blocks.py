@@ -1,0 +1,57 @@
+"""A model's compiled bfloat16 blocks beside float64 on the CPU, for values.py:  blocks.py FIGURES.json [settings]
+
+For each kind of block and each tensor it writes our error, and that of the same block run eagerly in bfloat16.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+import model
+from configure import settings
+from device import Device
+from engine import _selfcheck
+from layers import kernels
+from layers.notes import Notes
+from replay import Runner
+from startup import find_origin
+
+
+def on_device(runner, unit, w, x, dy, seeds, keep, remembered=None):
+    sums = {name: torch.zeros_like(w[name], dtype=torch.float32) for name in unit.trained}
+    real = torch.ones_like(x[..., 0], dtype=torch.bool)
+    y, tape = runner.record(unit, w, x, (), keep, real, remembered=remembered)
+    return {"y": y, "dx": tape.backward(sums, dy, seeds), **sums}, tape.given["remembered"]
+
+
+def in_float64(unit, w, x, dy, seeds, remembered):
+    w = {name: t.cpu().double().requires_grad_() for name, t in w.items()}
+    x = x.cpu().double().requires_grad_()
+    notes = Notes(torch.ones(x.shape[:2]), {name: tuple(t.cpu() for t in ts) for name, ts in remembered.items()})
+    y = unit.template(w, x, notes=notes)
+    ((y * dy.cpu()).sum() + sum((notes.statistics[name] * seed.cpu()).sum() for name, seed in seeds.items())).backward()
+    return {"y": y.detach(), "dx": x.grad} | {name: w[name].grad for name in unit.trained}
+
+
+def main(output, *words):
+    s, given = settings.read([word for word in words if word != "--ragged"])
+    c, device = find_origin(s, given).shape, Device("cuda", torch.bfloat16)
+    kernels._shapes_vary = "--ragged" in words
+    units, runner, figures = model.units(c), Runner(True, kernels._shapes_vary, c.length_multiple), {}
+    for unit in {unit.template: unit for unit in units[1:-1]}.values():
+        torch.manual_seed(0)
+        w, seeds = _selfcheck._random_weights(unit, device), _selfcheck._seeds(units, unit, device)
+        x, dy = (device.put(torch.randn(s.batch_size, s.block_size, c.n_embd).bfloat16()) for _ in range(2))
+        for router in w.keys() & {"mlp.router.weight", "mlp.gate.weight"}:  # two experts get no token
+            x[..., 0], w[router][:2, 0] = 8, -5
+        ours, routing = on_device(runner, unit, w, x, dy, seeds, keep=s.recompute == "auto")
+        eager, _ = on_device(Runner(), unit, w, x, dy, seeds, False, routing)
+        for name, exact in in_float64(unit, w, x, dy, seeds, routing).items():
+            figures[f"{unit.name} {name}"] = [_selfcheck._error(got[name], exact) for got in (ours, eager)]
+    Path(output).write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

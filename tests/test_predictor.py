@@ -1,0 +1,166 @@
+"""The predictor: its schedule against the engine's, its rates against what others measured, and the cards."""
+
+import itertools
+import json
+import random
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, run
+
+import bench
+import model
+import state
+import train
+from benchmarks import _calibration
+from benchmarks.devices import Simulated
+from configure import _cards, _gpu, _predictor, settings
+from configure.plan import Planner
+from configure.rates import MACHINES
+from cpu_adam import AdamW
+from engine import _grouping
+from ranks import Ranks
+from refusal import Refusal
+from stream import Batch, Engine
+
+
+def template(w, x, targets=None):
+    y = x.view(1, 1, 1) * w["w"]
+    return y if targets is None else y.sum()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_predictors_schedule_is_the_engines(seed):
+    """With random durations, frozen units, spilling, a tied head and both clips."""
+    chance = random.Random(seed)
+    names = ["embedding", *(f"block{i}" for i in range(7)), chance.choice(["head", "embedding"])]
+    frozen = {name for name in names if name != "block3" and chance.random() < 0.4 * (seed % 2)}
+    blank = model.Unit("", {"w": (1,)}, template, lambda _, n, __: torch.ones(n))
+    units = [replace(blank, name=name, frozen=frozenset(["w"] * (name in frozen))) for name in names]
+    jobs = ("forward", "backward", "weights", "gradient", "inputs", "update")
+    scales = {job: chance.choice([0.1, 1, 3]) for job in jobs}
+    seconds = {(job, name): scales[job] * chance.random() for job in jobs for name in names}
+    spill, clip_mode = chance.randrange(3), chance.choice(["global", "running"])
+
+    device = Simulated(lambda lane, job, name: seconds.get((job, name), 0))
+    state.initialise(states := state.allocate(units, device), 0)
+    engine = Engine(units, states, device, grad_clip=1, clip_mode=clip_mode, spill=spill, spill_size=1)
+    row = torch.ones(1, 1, dtype=torch.long)
+    for _ in range(3):
+        started = device.clocks["host"]
+        engine.step([Batch(row, row)], 1, AdamW(0.0))
+    schedule = _predictor.Schedule(units, lambda job, i: seconds[job, names[i]], spill, clip_mode == "global")
+    assert schedule.steady_step() == pytest.approx(device.clocks["host"] - started)
+
+
+def test_predictions_are_near_what_others_measured_and_the_docs_have_them(capsys):
+    ratios = _calibration.run(None)
+    assert all(0.88 < ratios[row.what] < 1.12 for row in _calibration.DENSE)
+    assert all(0.88 < ratios[row.what] < 1.15 for row in _calibration.MIXTURES)
+    assert capsys.readouterr().out in (ROOT / "docs/performance.md").read_text()
+
+
+@pytest.mark.parametrize("config", ["gpt7b.py --step_tokens=65536 --batch_size=4", "gpt120b.py --step_tokens=40960"])
+@pytest.mark.parametrize("spread", [0.5, 0.9])
+def test_conversations_are_predicted_to_train_nearly_as_fast_as_documents(config, spread):
+    words = [*f"configure/{config}".split(), "--block_size=4096", "--clip_mode=running"]
+    s, _ = settings.read([*words, "--dry_run", "--machine=H200", "--host_memory_gb=1500"])
+    lengths = np.random.default_rng(0).lognormal(np.log(600) - spread**2 / 2, spread, 20000).astype(int).clip(1, 4096)
+    documents, conversations = Planner(s, Ranks()), Planner(s, Ranks(), True, lengths)
+    c = settings.new_model(s)
+    assert 0.92 < conversations._speed(s, c) / documents._speed(s, c) < 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_are_grouped_at_the_least_cost(seed):
+    chance = random.Random(seed)
+    lengths = sorted((chance.randint(50, 100) for _ in range(8)), reverse=True)
+    overhead = chance.choice([1, 10, 30, 1000])
+
+    def tokens(sizes):
+        return [rows * length for rows, length in _grouping.shapes(lengths, sizes)]
+
+    cuts = (cut for n in range(8) for cut in itertools.combinations(range(1, 8), n))
+    every_way = [tokens(np.diff([0, *cut, 8])) for cut in cuts]
+    least = min(sum(way) + overhead * len(way) for way in every_way if max(way) <= 400)
+    cheapest = tokens(_grouping._cheapest(lengths, 400, overhead))
+    assert sum(cheapest) + overhead * len(cheapest) == least
+    sizes = _grouping.group_sizes(lengths, 400, overhead)
+    assert sum(sizes) == 8 and max(tokens(sizes)) <= 400 and sum(lengths) >= 0.9 * sum(tokens(sizes))
+
+
+def plan(capsys, *words):
+    train.main([*words, "--dry_run"])
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_a_dry_run_plans_and_predicts_for_each_machine(name, capsys):
+    text = plan(capsys, "configure/gpt124m.py", f"--machine={name.lower()}")
+    assert f"of {MACHINES[name].memory_gb}.0 GB" in text and "bfloat16 on cuda" in text
+    assert f"predicted for the {name}, with a CPU that moves {MACHINES[name].adam_gbs} GB/s" in text
+    assert ("guessed rates: products" in text) == (name in ("RTX3090", "RTX5090", "SPARK"))
+
+
+def test_gpu_memory_gb_replaces_a_machines_own(capsys):
+    text = plan(capsys, "configure/gpt124m.py", "--machine=A100", "--gpu_memory_gb=40")
+    assert "of 40.0 GB" in text and "for the A100" in text
+
+
+def test_a_spark_has_one_pool(capsys):
+    with pytest.raises(Refusal, match=r"lacks [\d.]+ GB of host memory\. It would fit with --"):
+        plan(capsys, "configure/gpt7b.py", "--machine=SPARK")
+    capsys.readouterr()
+    assert "of 200.0 GB" in plan(capsys, "configure/gpt7b.py", "--machine=SPARK", "--host_memory_gb=200")
+    bench.main(["predict", "configure/gpt7b.py", "--machine=SPARK", "--lora_rank=16", "--json=figures.json"])
+    assert 60e9 < json.loads(Path("figures.json").read_text())["host_bytes"] < 128e9  # what is kept fills it
+
+
+@pytest.mark.parametrize(
+    ("device_name", "name"),
+    [("NVIDIA GH200 480GB", "GH200"), ("NVIDIA A100 80GB PCIe", "A100"), ("NVIDIA RTX A1000", None)]
+    + [
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTXPRO6000"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+    ],
+)
+def test_a_card_is_known_by_its_name(device_name, name):
+    assert getattr(_cards.called(device_name), "name", None) == name
+
+
+def test_an_unknown_machine_is_refused_and_one_without_a_dry_run_has_no_effect(tokens, capsys):
+    with pytest.raises(Refusal, match="unknown machine RTX409; .*did you mean RTX4090"):
+        run(tokens, machine="RTX409")
+    run(tokens, machine="H200", max_iters=1)
+    out, err = capsys.readouterr()
+    assert "float32 on cpu" in out and "no effect: machine" in err
+
+
+def test_missing_headers_are_named_before_the_weights_load(tokens, monkeypatch):
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: "nowhere")
+    monkeypatch.setattr(state, "allocate", None)
+    with pytest.raises(Refusal, match="Python.h is missing.*python3-dev.*--compile=False"):
+        run(tokens, compile=True)
+
+
+@pytest.mark.parametrize("answer", [0, 100, 803])
+def test_a_gpu_that_torch_does_not_see_is_named(answer, tokens, monkeypatch):
+    class Driver:
+        def cuInit(self, flags):
+            return answer
+
+        def cuDriverGetVersion(self, place):
+            place._obj.value = 13000
+
+    monkeypatch.setattr(_gpu, "count", lambda: 0)
+    monkeypatch.setattr(_gpu.ctypes, "CDLL", lambda name: Driver())
+    monkeypatch.setattr(torch.version, "cuda", "13.0" if answer else None)
+    if answer == 100:  # a driver, and no card
+        assert settings.read([])[0].device == "cpu"
+        return
+    with pytest.raises(Refusal, match="the driver answers 803" if answer else "built without CUDA.*--device=cpu"):
+        settings.read([])
