@@ -9,7 +9,7 @@ With adapters, peft's two files stand in place of the config and the weights. fo
 """
 
 import contextlib
-import sys
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -21,13 +21,13 @@ import families
 import hub
 import model
 from configure import forks
-from formats import adapter, carried, checksums, reading, tensors
+from formats import _holds, adapter, carried, checksums, reading, tensors
 from formats.arrangement import Arrangement
 from formats.tensors import Stored, dtype_of
 from formats.writing import INDEX, STATE, NotFinite, sync, write
 from layers.tuning import A, B
 from ranks import Ranks
-from refusal import Refusal
+from refusal import Refusal, _warn
 from state import States
 from zoo import quantised
 
@@ -51,11 +51,18 @@ def _has_adapters(states: States) -> bool:
 
 
 class Folder:
-    """A model or an adapter, by folder or hub name. Only its small files are fetched until `load`."""
+    """A model or an adapter, by folder or hub name. Only its small files are fetched until `load`.
 
-    def __init__(self, name: str, commit: str | None = None) -> None:
+    Until `reading` closes, a run that is saving into the same place leaves the folder whole.
+    """
+
+    def __init__(self, name: str, commit: str | None = None, reading: contextlib.ExitStack | None = None) -> None:
         self.name = name
         self.path = hub.fetch(name, ["config.json", INDEX, adapter.CONFIG, adapter.BASE, *SIDE_FILES], commit)
+        if reading and not self.commit:
+            self.path = _holds.while_reading(Path(name).expanduser(), reading)
+        if not holds_a_model(self.path) and holds_a_model(self.path / "latest"):
+            raise Refusal(f"{name} is a run's folder, and its checkpoint is {Path(name) / 'latest'}")
         self.files = hub.read_files(self.path, SIDE_FILES)
         self.state: dict[str, Any] | None = None
         self._state_is_unreadable = False  # which is no obstacle to taking the weights
@@ -65,7 +72,7 @@ class Folder:
         self.base_checksum = ""  # of those, once they are loaded
         self._loaded: dict[str, Stored] = {}
         if (self.path / adapter.CONFIG).exists() and self._tensor_names() is None:
-            self._open_adapter()
+            self._open_adapter(reading)
         else:
             self.config = hub.read_json(self.path / "config.json")
             self.shape = families.read_config(self.config, f"{name}/config.json", self._tensor_names())
@@ -94,14 +101,13 @@ class Folder:
                 f"{self.name}/{STATE} has format version {found}, and this nanomega reads {FORMAT}; upgrade it"
             )
 
-    def _open_adapter(self) -> None:
+    def _open_adapter(self, reading: contextlib.ExitStack | None) -> None:
         self.adapter = adapter.read(self._with([adapter.WEIGHTS]), self.name)
         try:
-            self.base = Folder(self.adapter.base, self.adapter.revision)
+            self.base = Folder(adapter._find_base(self.adapter, self.path), self.adapter.revision, reading)
         except Refusal as error:
             raise Refusal(
-                f"the base of the adapter {self.name} cannot be opened: {error}. If it has moved, correct "
-                f"base_model_name_or_path in {adapter.CONFIG}"
+                f"the base of the adapter {self.name} cannot be opened: {error}. {self._pointing_at_the_base()}"
             ) from None
         if self.base.adapter:
             raise Refusal(f"the base of the adapter {self.name} is an adapter too; merge {self.base.name} first")
@@ -110,6 +116,12 @@ class Folder:
         self.arrangement = self.base.arrangement
         inherited = {name: data for name, data in self.base.files.items() if name not in hub.TOKENIZER_FILES}
         self.files = inherited | hub.read_files(self.tokenizer_path) | self.files
+
+    def _pointing_at_the_base(self) -> str:
+        return (
+            f"It needs the model that was at {self.adapter and self.adapter.base} when it was trained: put that back, "
+            f"or set base_model_name_or_path in {Path(self.name) / adapter.CONFIG} to where that is now"
+        )
 
     def _tensor_names(self) -> Collection[str] | None:
         """Where they are known before the weights are downloaded."""
@@ -164,11 +176,7 @@ class Folder:
         for path in changed:
             if optimizer:
                 raise self._damaged(path)
-            if ranks.rank == 0:
-                print(
-                    f"warning: {path} has changed since it was saved; the weights are taken as they are",
-                    file=sys.stderr,
-                )
+            _warn(f"{path} has changed since it was saved; the weights are taken as they are")
         if changed:  # a low half makes sense only beside the high half that it was saved with
             self._fill(states, optimizer, ranks, low_halves=False)
 
@@ -205,7 +213,10 @@ class Folder:
         sums = {name: found.get(name) for name in weights}
         self.base_checksum = checksums.of_record(sums | {"config": self.config})
         if self.adapter and self.adapter.base_checksum not in (None, self.base_checksum):
-            raise Refusal(f"{self.base.name}, the base of the adapter {self.name}, has changed since that was trained")
+            raise Refusal(
+                f"{self.base.name}, the base of the adapter {self.name}, has changed: its checksum is "
+                f"{self.base_checksum}, not {self.adapter.base_checksum}. {self._pointing_at_the_base()}"
+            )
 
     def _optimizer(self, states: States, weights: dict[str, Stored]) -> dict[str, Stored]:
         """The moments, and the low halves of bfloat16 weights."""
@@ -226,7 +237,7 @@ class Folder:
             try:
                 stored |= tensors.index(path)
             except Refusal as error:
-                print(f"warning: {error}; the weights are taken without it", file=sys.stderr)
+                _warn(f"{error}; the weights are taken without it")
         wanted = {f"{name}.lo": tensor.shape for name, tensor in weights.items() if tensor.dtype == "BF16"}
         return {name: tensor for name, tensor in stored.items() if wanted.get(name) == tensor.shape}
 
@@ -247,12 +258,29 @@ class Folder:
         for matrix in tuning.targets:
             difference = adapter.difference(pairs[matrix + A], pairs[matrix + B], tuning.alpha / tuning.rank)
             stored[f"{matrix}.weight.difference"] = cast(Stored, difference)
+        merged = {self.arrangement.rename(f"{matrix}.weight") for matrix in tuning.targets}  # even where frozen
+        unchanged = {name: tensor for name, tensor in self.arrangement.carried.items() if name not in merged}
+        self.arrangement = replace(self.arrangement, carried=unchanged)
         return stored
 
     @property
     def adapted_shape(self) -> model.GPT:
         """With an adapter's tensors beside the base's, where `shape` has them merged."""
         return replace(self.shape, tuning=self.adapter.tuning) if self.adapter else self.shape
+
+    def _carried_bytes(self, frozen: Collection[str], itemsize: int) -> int:
+        """What a checkpoint will hold beyond `itemsize` for each parameter. Before a download, the index tells."""
+        base = self.base
+        stored = {name: t for path in base.path.glob("*.safetensors") for name, t in tensors.index(path).items()}
+        if not stored and base.arrangement.carries and (base.path / INDEX).exists():
+            total = hub.read_json(base.path / INDEX).get("metadata", {}).get("total_size", 0)
+            packed = families.text_of(base.config).get("quantization_config")
+            return max(0, int(total) - (1 if packed else 2) * model.parameters(base.shape))
+        units, names = model.units(base.shape), base.arrangement.names
+        kept = {piece for u in units for name in u.shapes if u.prefix + name in frozen for piece in names(u, name)}
+        sizes = {name: (tensors.BYTES.get(t.dtype, 1), math.prod(t.shape)) for name, t in stored.items()}
+        whole = sum(size * n for name, (size, n) in sizes.items() if base.arrangement.is_carried(name))
+        return whole + sum(max(0, size - itemsize) * n for name, (size, n) in sizes.items() if name in kept)
 
     def _full_weights(self, states: States) -> dict[str, Stored]:
         stored = self._all_tensors()

@@ -1,7 +1,9 @@
 """Direct I/O, and the scratch file behind `state_dir`, which is read ahead and written behind a window at a time."""
 
 import contextlib
+import errno
 import fcntl
+import mmap
 import os
 import secrets
 import shutil
@@ -21,7 +23,7 @@ from refusal import Refusal
 WINDOW = 1 << 23  # parameters in a window
 BUFFER_BYTES = 2 * 10 * WINDOW  # one window is updated while the other is written and refilled
 _SECTOR = 4096  # direct I/O moves whole sectors
-_DETOUR = 1 << 24  # bytes that a thread keeps for misaligned reads
+_DETOUR = 1 << 24  # bytes that a thread keeps for misaligned reads and writes
 _Place = list[tuple[int, int]]  # each window's offset in the file, and its bytes
 _thread = threading.local()
 
@@ -46,6 +48,33 @@ def bypass_cache(fd: int) -> None:
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
 
 
+def _detour() -> np.ndarray:
+    if not hasattr(_thread, "sectors"):
+        _thread.sectors = host_empty(_DETOUR, torch.uint8).numpy()
+    return _thread.sectors
+
+
+def _write_from(values: np.ndarray, path: Path, start: int) -> None:
+    """To any place in a file. Whole pages bypass the page cache, so no page is ever written in both ways."""
+    data = values.view(np.uint8)
+    with open(path, "r+b", buffering=0) as file:
+        fd = file.fileno()
+        if start % mmap.PAGESIZE or len(data) % mmap.PAGESIZE:
+            move_bytes(os.pwritev, fd, data.data, start)
+            os.posix_fadvise(fd, start, len(data), os.POSIX_FADV_DONTNEED)  # starts writing back now
+            return
+        bypass_cache(fd)
+        try:
+            move_bytes(os.pwritev, fd, data.data, start)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which says that the memory is misaligned
+                raise
+            for done in range(0, len(data), _DETOUR):
+                sectors = _detour()[: len(data) - done]
+                sectors[:] = data[done : done + _DETOUR]
+                move_bytes(os.pwritev, fd, sectors.data, start + done)
+
+
 def read_into(out: np.ndarray, path: Path, start: int) -> np.ndarray:
     """Fill `out` from any place in a file. What the disk cannot read in place goes by way of whole sectors."""
     data = out.view(np.uint8)
@@ -54,15 +83,14 @@ def read_into(out: np.ndarray, path: Path, start: int) -> np.ndarray:
         with contextlib.suppress(OSError):  # misaligned, most likely; any other fault will show again
             move_bytes(os.preadv, fd, data.data, start)
             return out
-        if not hasattr(_thread, "sectors"):
-            _thread.sectors = host_empty(_DETOUR, torch.uint8).numpy()
+        sectors = _detour()
         while len(data):
             skip = start % _SECTOR
             size = whole_sectors(skip + len(data))
-            n = min(len(data), os.preadv(fd, [_thread.sectors[:size]], start - skip) - skip)
+            n = min(len(data), os.preadv(fd, [sectors[:size].data], start - skip) - skip)
             if n <= 0:
                 raise OSError(f"{path} ends {len(data):,} bytes early")
-            data[:n], data, start = _thread.sectors[skip : skip + n], data[n:], start + n
+            data[:n], data, start = sectors[skip : skip + n], data[n:], start + n
     return out
 
 

@@ -164,7 +164,7 @@ def _usual_keys(c: GPT, original: Config, dtype: str, context: int) -> Config:
         "rms_norm_eps": c.norm_eps,
         "rope_theta": c.rope_theta,
         "rope_scaling": _rope_scaling(c, original),
-        "max_position_embeddings": max(context, original.get("max_position_embeddings") or 0),
+        **({"max_position_embeddings": context} if context > (original.get("max_position_embeddings") or 0) else {}),
         "torch_dtype": dtype,
     }
 

@@ -17,6 +17,12 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
+def _warn(text: str) -> None:
+    """Of a job's ranks, the first alone speaks."""
+    if not int(os.environ.get("RANK", 0)):
+        print(f"warning: {text}", file=sys.stderr)
+
+
 def quit_on_ctrl_c() -> None:
     """For a script's first lines: an interrupt inside torch's slow import would end in a traceback, or a crash."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -80,9 +80,10 @@ class Report:
         self._step_ended = time.perf_counter()
 
     def _open_log(self) -> Log:
-        run, log = self._run, Log(self._run.out.path)
-        if run.s.eval_only:
-            return log
+        run = self._run
+        if run.s.eval_only:  # a run's log holds only the run
+            return Log(run.out.path, "evaluations.jsonl" if run.out._has_a_run() else "log.jsonl")
+        log = Log(run.out.path)
         if run.resumed:
             log.rewind(run.progress)
         else:
@@ -146,7 +147,9 @@ class Report:
         self._step_ended += time.perf_counter() - started
 
     def evaluation(self, val_loss: float) -> None:
-        self.record(iter=self._run.progress.iter, val_loss=val_loss)
+        s = self._run.s
+        of_what = {"init_from": s.init_from, "dataset": s.dataset} if s.eval_only and self._run.out._has_a_run() else {}
+        self.record(iter=self._run.progress.iter, val_loss=val_loss, **of_what)
         self.say(f"step {self._run.progress.iter}: validation loss {val_loss:.4f}")
 
     def step(self, flops: float, **row: Any) -> None:

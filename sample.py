@@ -7,6 +7,7 @@ if __name__ == "__main__":
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -85,12 +86,16 @@ def _prompt(o: Options, codec: Any) -> list[int]:
 
 
 def main(argv: list[str]) -> None:
-    o = Options(**values(Options, argv))
+    with ExitStack() as reading:
+        _sample(Options(**values(Options, argv)), reading)
+
+
+def _sample(o: Options, reading: ExitStack) -> None:
     for name in ("system", "thinking", "tools"):
         if getattr(o, name) is not None and not o.chat:
             raise Refusal(f"--{name} needs --chat=True")
     out = OutDir(str(Path(o.out_dir).expanduser().absolute()), Ranks())
-    folder = Folder(str(out.newest() or out.latest) if o.init_from == "resume" else o.init_from)
+    folder = Folder(str(out.newest() or out.latest) if o.init_from == "resume" else o.init_from, reading=reading)
     if not o.tokenizer and not tokenizer.present(folder.files):
         raise Refusal(f"{folder.name} has no tokenizer; name one with --tokenizer (nanoGPT's token files use gpt2)")
     codec = tokenizer.load(tokenizer.fetch(o.tokenizer or str(folder.tokenizer_path)))
@@ -117,6 +122,7 @@ def main(argv: list[str]) -> None:
     samples: list[list[int]] = [[] for _ in range(o.num_samples)]
     going, shown = set(range(o.num_samples)), 0
     with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
+        reading.close()
         for chosen in _generate(o, engine, origin.shape, prompt, context, len(codec)):
             going -= {i for i in going if chosen[i] in stops}
             for i in going:

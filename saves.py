@@ -39,6 +39,7 @@ class Saver:
 
     def __init__(self, run: Run, report: _Reporter) -> None:
         self.stopped_by = 0  # the signal that ends the run early
+        self.diverged = False  # as it ended
         self._run, self._report, self._health = run, report, Health(run)
         self._signals: list[int] = []
         self._first_step = run.progress.iter
@@ -80,6 +81,9 @@ class Saver:
         self._health.evaluated(val_loss)
         self._due |= always
         progress.evaluated = progress.iter
+        replacing = self._run.s.overwrite and self._run.out._has_checkpoints()
+        if progress.iter == 0 and replacing and not self._run.finished:
+            return  # an untrained model replaces no trained one, so it cannot be the best
         if val_loss < (math.inf if progress.best_val_loss is None else progress.best_val_loss):
             progress.best_val_loss = val_loss
             self._best = not always
@@ -105,6 +109,8 @@ class Saver:
             self._saved_at = time.monotonic()
             if not ending and self.stopping():  # the signal came during the save
                 return self.save_if_due()
+        elif run.finished and not run.s.save:
+            self._is_healthy(ending)
         self._due = self._best = False
         return ending
 
@@ -122,16 +128,24 @@ class Saver:
             )
         self._best = False
 
+    def _is_healthy(self, ending: bool) -> bool:
+        """A run that is being stopped may have skipped an evaluation that would have raised a doubt."""
+        fault = self._health.fault(doubt=bool(self.stopped_by))
+        if fault:
+            self._report.say(self._diverged(fault), warning=True)
+            self.diverged = ending
+        return not fault
+
     def _save_if_healthy(self, ending: bool) -> None:
         run = self._run
         save = partial(run.out.save, run.engine, run.progress, run.files, arrangement=run.arrangement)
         self._report.sync()
-        if fault := self._health.fault():
-            self._report.say(self._diverged(fault), warning=True)
+        if not self._is_healthy(ending):
             if ending:  # in case the judgement is wrong, or the user wants to see what happened
                 self._report.say(save(diverged=True))
             return
-        self._report.say(save(self._best, record=run.record, optimizer=run.s.save_optimizer))
+        record = run.record | {"health": self._health._recorded()}
+        self._report.say(save(self._best, record=record, optimizer=run.s.save_optimizer))
         self._saved_step = run.progress.iter
         self._health.saved()
         self._report.saved()

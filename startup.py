@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -22,12 +22,14 @@ from data import loader, tokenizer
 from device import Device
 from disk import Scratch
 from engine import _selfcheck
+from formats import _holds
 from formats.arrangement import PLAIN
 from layers import kernels
 from ranks import Ranks
+from refusal import _warn
 from replay import Runner
-from runs import resuming, side_files, stopping
-from runs.origin import Origin, check_base_will_stay, find_origin, identity
+from runs import _sameness, resuming, side_files, stopping
+from runs.origin import Origin, _may_continue, check_base_will_stay, find_origin, identity
 from runs.outdir import OutDir, Progress, manifest_of
 from runs.run import Run
 from stream import Engine
@@ -79,65 +81,132 @@ def planner_of(s: Settings, origin: Origin, ranks: Ranks) -> Planner:
     return Planner(s, ranks, origin.ragged, loader.row_lengths(s.dataset, s.block_size))
 
 
+def _carried(s: Settings, origin: Origin) -> int:
+    """The bytes that each checkpoint copies from the source."""
+    if not origin.folder or origin.shape.tuning.rank or (s.random_init and not origin.resumed):
+        return 0
+    return origin.folder._carried_bytes(origin.shape.tuning.frozen, s.torch_dtype.itemsize)
+
+
 def plan_run(s: Settings, origin: Origin, ranks: Ranks, show: bool = True) -> Plan:
     planner = planner_of(s, origin, ranks)
     if show and ranks.rank == 0:
-        print(planner.describe(s, origin.shape))
+        print(planner.describe(s, origin.shape, _carried(s, origin)))
     return planner.check(s, origin.shape)
+
+
+class _Found(NamedTuple):
+    """What a command comes to, as things stand in its `out_dir`."""
+
+    s: Settings
+    chosen: dict[str, Any]  # the settings that the user has given, now or when the run began
+    origin: Origin
+    plan: Plan
+    newest: Path | None
+
+
+def _newest(s: Settings, given: dict[str, Any], ranks: Ranks) -> Path | None:
+    return OutDir(s.out_dir, ranks).newest() if _may_continue(s, given) else None
+
+
+def _look(s: Settings, given: dict[str, Any], ranks: Ranks, reading: contextlib.ExitStack) -> _Found:
+    newest, chosen = _newest(s, given, ranks), given
+    seen = newest and newest.resolve()
+    if newest and s.init_from == "resume":
+        chosen = resuming.own_settings(checkpoint.Folder(str(newest), reading=reading), given, ranks.rank)
+        s = settings.complete(Settings(**chosen))
+    origin = find_origin(s, given, newest, reading)
+    plan = plan_run(s, origin, ranks)
+    for warning in advice.warnings(s, given, origin.shape, origin.resumed):
+        _warn(warning)
+    if s.lora_rank and s.save and not s.dry_run and not s.eval_only:
+        check_base_will_stay(s, origin)
+    return _Found(s, chosen, origin, plan, seen)
+
+
+def _still_holds(found: _Found, given: dict[str, Any], ranks: Ranks) -> bool:
+    """Whether `out_dir` is as it was found, and all ranks have found the same weights."""
+    newest, folder = _newest(found.s, given, ranks), found.origin.folder
+    unchanged = found.s.eval_only or found.newest == (newest and newest.resolve())
+    views = ranks.agree((unchanged, folder and folder.path.name))
+    return unchanged and len(set(views)) == 1
 
 
 @contextlib.contextmanager
 def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
     """A run that is ready for its next step; None after a dry run."""
     ranks = Ranks()
-    newest = None if s.overwrite else OutDir(s.out_dir, ranks).newest()
-    chosen = given
-    if newest and s.init_from == "resume":
-        chosen = resuming.own_settings(checkpoint.Folder(str(newest)), given, ranks.rank)
-        s = settings.complete(Settings(**chosen))
-    origin = find_origin(s, given, newest)
-    plan = plan_run(s, origin, ranks)
-    most_tokens = planner_of(s, origin, ranks).most_tokens(s, origin.shape) if s.on_gpu or s.state_dir else math.inf
-    for warning in advice.warnings(s, given, origin.shape, origin.resumed):
-        _say(f"warning: {warning}", ranks)
-    if s.lora_rank and s.save and not s.dry_run and not s.eval_only:
-        check_base_will_stay(s, origin)
-    if s.dry_run:
-        yield None
-        return
     with contextlib.ExitStack() as stack:
-        device = Device(str(s.device), s.torch_dtype, ranks)
-        ranks.connect(device.where)
-        out = OutDir(s.out_dir, ranks, s.keep_checkpoints, s.overwrite)
-        ranks.together(lambda: out.lock(stack), everyone=False)
-        saving = s.save and not s.eval_only
-        if saving:
-            ranks.together(lambda: out.check_room(checkpoint_room(s, origin.shape)), everyone=False)
-
-        data, train, val = _open_data(s, origin, ranks)
-        record = resuming.record(s, chosen, train, val)
-        progress = _progress(s, origin, record, ranks)
-        if s.epochs is not None:
-            s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, train, progress))
-
-        engine = stack.enter_context(open_engine(s, origin, plan, device))
-        if origin.folder and origin.resumed and s.trains:
-            resuming.restore(origin.folder, engine)
-        elif origin.folder and data.meta.conversations and s.trains and s.max_iters and not s.random_init:
-            for note in stopping.revive_stop_tokens(origin.folder, engine.states, data.meta.stop_ids, data.tokenizer):
-                _say(note, ranks)
-        if saving:  # only now: a run that is refused has changed nothing
-            ranks.together(out.tidy, everyone=False)
-        files = side_files.for_model(s, origin, data)
-        arrangement = origin.folder.arrangement if origin.folder else PLAIN
-        if origin.folder and origin.shape.tuning.rank:
-            files, arrangement = side_files.for_adapters(origin.folder, origin.shape, files)
-            record["adapter_alpha"] = origin.shape.tuning.alpha
-        yield Run(
-            s, origin.shape, engine, train, val, out, progress, origin.resumed, files, record, arrangement, most_tokens
-        )
-        engine.drain()
+        reading = stack.enter_context(contextlib.ExitStack())
+        found = _look(s, given, ranks, reading)  # before the lock, so that a command that is refused leaves no trace
+        if s.dry_run:
+            yield None
+            return
+        ranks.connect(Device(str(found.s.device), ranks=ranks).where)
+        out = OutDir(s.out_dir, ranks, overwrite=s.overwrite)
+        if not ranks.agree(s.eval_only and out._has_a_run())[0]:  # an evaluation may visit a run that is going
+            ranks.together(lambda: out.lock(stack), everyone=False)
+        while not _still_holds(found, given, ranks):  # only what is seen under the lock counts
+            found = _look(s, given, ranks, reading)
+        run = _start(found, given, out, ranks, stack)
+        reading.close()
+        yield run
+        run.engine.drain()
     ranks.close()
+
+
+def _start(found: _Found, given: dict[str, Any], out: OutDir, ranks: Ranks, stack: contextlib.ExitStack) -> Run:
+    s, chosen, origin, plan, _ = found
+    folder, saving, out.keep = origin.folder, s.save and not s.eval_only, s.keep_checkpoints
+    most_tokens = planner_of(s, origin, ranks).most_tokens(s, origin.shape) if s.on_gpu or s.state_dir else math.inf
+    if saving:
+        ranks.together(lambda: out.check_room(checkpoint_room(s, origin.shape, _carried(s, origin))), everyone=False)
+
+    data, train, val = _open_data(s, origin, ranks) if _needs_data(s, chosen, origin) else (None, None, None)
+    record = resuming.record(s, chosen, train, val)
+    progress = _progress(s, origin, record, ranks)
+    if folder and origin.resumed and not s.eval_only:
+        record |= resuming._carried_on(folder.state or {}, record)
+        if changes := _sameness.changed_settings(s, given, folder):
+            _say(f"the run goes on with {', '.join(changes.values())}", ranks)
+    elif folder and not folder.commit:
+        record["source"] = _sameness.source_of(folder.path)
+    if s.epochs is not None:
+        s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, train, progress) if train else 0)
+
+    engine = stack.enter_context(open_engine(s, origin, plan, Device(str(s.device), s.torch_dtype, ranks)))
+    if folder and origin.resumed and s.trains:
+        resuming.restore(folder, engine)
+    elif folder and data and data.meta.conversations and s.trains and s.max_iters and not s.random_init:
+        for note in stopping.revive_stop_tokens(folder, engine.states, data.meta.stop_ids, data.tokenizer):
+            _say(note, ranks)
+    files, arrangement = side_files.for_model(s, origin, data), folder.arrangement if folder else PLAIN
+    if folder and origin.shape.tuning.rank:
+        files, arrangement = side_files.for_adapters(folder, origin.shape, files)
+        record["adapter_alpha"] = origin.shape.tuning.alpha
+        if saving and manifest_of(folder.base.path):
+            ranks.together(lambda: _keep_base(folder.base.path, progress, out), everyone=False)
+    rest = progress, origin.resumed, files, record, arrangement, most_tokens
+    run = Run(s, origin.shape, engine, cast(loader.Split, train), val, out, *rest)
+    if folder and origin.resumed and saving:
+        resuming._rejudge_best(run, folder)
+    if saving:  # only now: a run that is refused has changed nothing
+        ranks.together(out.tidy, everyone=False)
+    return run
+
+
+def _needs_data(s: Settings, chosen: dict[str, Any], origin: Origin) -> bool:
+    """A merge or a conversion takes no step, and is evaluated only if it is asked to be."""
+    steps = s.max_iters if s.epochs is None else s.epochs
+    asked = ("dataset" in chosen and loader.find(s.dataset)) or chosen.get("eval_iters")
+    return bool(steps or s.eval_only or asked or not origin.folder)
+
+
+def _keep_base(base: Path, progress: Progress, out: OutDir) -> None:
+    try:
+        _holds.leave_note(base, progress.wandb_id, out.path)
+    except OSError as error:
+        _warn(f"{base} cannot be marked as these adapters' base ({error.strerror}), so its own run may remove it")
 
 
 def _say(text: str, ranks: Ranks) -> None:
@@ -167,7 +236,9 @@ def _open_data(s: Settings, origin: Origin, ranks: Ranks) -> tuple[loader.Datase
 def _progress(s: Settings, origin: Origin, record: dict[str, Any], ranks: Ranks) -> Progress:
     if origin.folder and origin.folder.state and origin.resumed:
         progress = resuming.progress_of(origin.folder)
-        if not s.eval_only:
+        if s.eval_only:  # which is no part of the run, for wandb either
+            return replace(progress, wandb_id=secrets.token_hex(8))
+        if "data" in record:
             resuming.follow_data(s, origin.folder, record["data"], progress, ranks.rank)
         return progress
     manifest = manifest_of(origin.folder.path) if origin.folder and s.eval_only else None

@@ -5,7 +5,7 @@ python train.py configure/gpt120b.py            120B parameters on one H200
 torchrun --nproc_per_node=4 train.py ...        several GPUs
 """
 
-from refusal import quit_on_ctrl_c, run_command
+from refusal import Refusal, quit_on_ctrl_c, run_command
 
 if __name__ == "__main__":
     quit_on_ctrl_c()
@@ -49,10 +49,6 @@ def train_step(s: Settings, shape: model.GPT, engine: Engine, data: Split, done:
     return row | {"flops": sum(row_flop(shape, len(x)) for x, _ in rows.rows)}
 
 
-def _evaluate(run: Run, val: Split) -> float:
-    return run.mean_loss(val, first=0, n=min(len(val), run.s.eval_iters * run.s.batch_size), seed=0)
-
-
 def _loop(run: Run, report: Report, saver: Saver) -> None:
     s, progress = run.s, run.progress
     while True:
@@ -60,7 +56,7 @@ def _loop(run: Run, report: Report, saver: Saver) -> None:
         due = run.finished or progress.iter % s.eval_interval == 0
         if run.val and due and progress.evaluated != progress.iter and not saver.stopping():
             with report.paused():
-                val_loss = _evaluate(run, run.val)
+                val_loss = run.val_loss(run.val)
             report.evaluation(val_loss)
             saver.evaluated(val_loss)
 
@@ -87,7 +83,7 @@ def main(argv: list[str]) -> None:
                 return
             report = stack.enter_context(contextlib.closing(Report(run)))
             if run.s.eval_only and run.val:
-                report.evaluation(_evaluate(run, run.val))
+                report.evaluation(run.val_loss(run.val))
                 return
             saver = Saver(run, report)
             with saver.catching_signals():
@@ -95,6 +91,8 @@ def main(argv: list[str]) -> None:
         if not run.finished:
             print("stopped early; --init_from=resume continues the run, as does the same command without --overwrite")
             sys.exit(128 + saver.stopped_by)
+        if saver.diverged:
+            raise Refusal("the run has ended diverged, so it has no final model")
 
 
 if __name__ == "__main__":

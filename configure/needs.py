@@ -56,9 +56,9 @@ def older_weights(s: Settings) -> int:
     return s.keep_checkpoints - 1 + (not s.always_save_checkpoint)
 
 
-def checkpoint_room(s: Settings, c: model.GPT) -> int:
-    """Disk for the last checkpoint, the one being written, and the older weights that stay."""
-    return 2 * checkpoint_bytes(s, c) + older_weights(s) * _weight_bytes(s, c)
+def checkpoint_room(s: Settings, c: model.GPT, carried: int = 0) -> int:
+    """Disk for the last checkpoint, the one being written, and the older weights. Each has `carried` bytes too."""
+    return 2 * (checkpoint_bytes(s, c) + carried) + older_weights(s) * (_weight_bytes(s, c) + carried)
 
 
 def _beyond_ram(states: dict[str, int], room: float) -> frozenset[str]:

@@ -205,7 +205,8 @@ class Planner:
         rows = bisect.bisect(range(1, 2**20), False, key=lambda rows: self.plan(with_rows(rows), c).keep < blocks)
         return rows and with_rows(rows).rows * s.block_size
 
-    def describe(self, s: Settings, c: model.GPT) -> str:
+    def describe(self, s: Settings, c: model.GPT, carried: int = 0) -> str:
+        """Each checkpoint holds `carried` bytes beside the model's own."""
         needs = self.needs(s, c)
         p = self._fit(needs)
         rows = {
@@ -216,7 +217,7 @@ class Planner:
         if s.trains:
             rows |= self._training_rows(needs, p, c)
         if s.save and not s.eval_only:
-            room, one = gb(checkpoint_room(s, c)), gb(checkpoint_bytes(s, c))
+            room, one = gb(checkpoint_room(s, c, carried)), gb(checkpoint_bytes(s, c) + carried)
             rows["disk"] = f"{room} in {s.out_dir}: a checkpoint is {one}, and saving needs two"
             if older_weights(s):
                 rows["disk"] += f"; the weights of {older_weights(s)} more stay"

@@ -32,28 +32,28 @@ class Settings:
     dataset: str = option("stdlib", "a name under data/, or a folder; stdlib is Python's own source")
     seed: int = option(1337, "for the weights, the data order and dropout", 0)
 
-    n_layer: int = option(4, "blocks", 1)
-    n_head: int = option(4, "attention heads", 1)
-    n_kv_head: int | None = option(None, "key/value heads (default: n_head)", 1)
-    n_embd: int = option(128, "width", 2)
-    n_hidden: int | None = option(None, "MLP width (default: about 8/3 of n_embd)", 1)
-    vocab_size: int | None = option(None, "vocabulary (default: the data set's, else 50304)", 1)
+    n_layer: int = option(4, "blocks", 1, 2000)
+    n_head: int = option(4, "attention heads", 1, 2**16)
+    n_kv_head: int | None = option(None, "key/value heads (default: n_head)", 1, 2**16)
+    n_embd: int = option(128, "width", 2, 2**20)
+    n_hidden: int | None = option(None, "MLP width (default: about 8/3 of n_embd)", 1, 2**24)
+    vocab_size: int | None = option(None, "vocabulary (default: the data set's, else 50304)", 1, 2**31)
     tie_embeddings: bool = option(False, "the head uses the embedding's weights")
     qk_norm: bool = option(False, "RMSNorm on queries and keys, as in Qwen3")
     qkv_bias: bool = option(False, "biases on queries, keys and values, as in Qwen2")
     rope_theta: float = option(10000.0, "the base of the rotary positions", 1)
     dropout: float = option(0.0, "on the embedding and on both branches of each block", 0, 1)
 
-    block_size: int = option(128, "tokens in a row", 1)
-    batch_size: int = option(8, "rows in a micro-batch", 1)
-    gradient_accumulation_steps: int = option(1, "micro-batches in a step, over all ranks", 1)
-    max_iters: int = option(800, "optimizer steps in the whole run", 0)
-    epochs: float | None = option(None, "passes over the data, in place of max_iters", 0)
+    block_size: int = option(128, "tokens in a row", 1, 2**26)
+    batch_size: int = option(8, "rows in a micro-batch", 1, 2**20)
+    gradient_accumulation_steps: int = option(1, "micro-batches in a step, over all ranks", 1, 2**24)
+    max_iters: int = option(800, "optimizer steps in the whole run", 0, 2**63)
+    epochs: float | None = option(None, "passes over the data, in place of max_iters", 0, 10**7)
 
     learning_rate: float = option(3e-3, "the peak rate", 0)
     decay_lr: bool = option(True, "warm up, then follow a cosine; False keeps the rate constant")
-    warmup_iters: int = option(50, "steps of linear warm-up", 0)
-    lr_decay_iters: int | None = option(None, "the step at which the cosine ends (default: the last)", 0)
+    warmup_iters: int = option(50, "steps of linear warm-up", 0, 2**63)
+    lr_decay_iters: int | None = option(None, "the step at which the cosine ends (default: the last)", 0, 2**63)
     min_lr: float | None = option(None, "the final rate (default: a tenth of the peak)", 0)
     weight_decay: float = option(0.1, "on tensors with two or more dimensions", 0)
     beta1: float = option(0.9, "AdamW's decay of the mean gradient", 0, 1)
@@ -76,12 +76,12 @@ class Settings:
     device: str | None = option(None, "cpu, cuda or cuda:N (default: cuda where there is one)")
     dtype: Literal["bfloat16", "float32"] | None = option(None, "of compute (default: bfloat16 on a GPU that has it)")
     compile: bool | None = option(None, "torch.compile the templates (default: on a GPU)")
-    threads: int | None = option(None, "CPU threads of this process (default: its share of the cores)", 1)
+    threads: int | None = option(None, "CPU threads of this process (default: its share of the cores)", 1, 2**16)
     tile_size: int = option(16384, "longer rows run in tiles of this many tokens; the head takes a quarter of it", 4)
     state_dir: str | None = option(None, "a scratch folder on disk for the state that only Adam reads")
     dry_run: bool = option(False, "print the plan and exit, with 0 only if the memory fits")
-    gpu_memory_gb: float | None = option(None, "plan for this much device memory instead of what is free", 0)
-    host_memory_gb: float | None = option(None, "plan for this much RAM instead of what is free", 0)
+    gpu_memory_gb: float | None = option(None, "plan for this much device memory instead of what is free", 0, 10**9)
+    host_memory_gb: float | None = option(None, "plan for this much RAM instead of what is free", 0, 10**9)
 
     _: KW_ONLY
     recompute: Literal["auto", "all"] = option(
@@ -90,16 +90,16 @@ class Settings:
     random_init: bool = option(False, "init_from gives only the shape and the tokenizer; the weights start at random")
     router_loss: float = option(0.0, "the coefficient of the experts' balance loss, whatever a config.json says", 0)
     balance_each_layer: bool = option(False, "take that loss layer by layer, not pooled as transformers does")
-    step_tokens: int | None = option(None, "a step takes the next whole rows that fit in this many tokens", 1)
+    step_tokens: int | None = option(None, "a step takes the next whole rows that fit in this many tokens", 1, 2**34)
     freeze: str | None = option(None, "tensors that never change: patterns over their names, with commas between them")
-    lora_rank: int = option(0, "train adapters of this rank in place of the model; 0 trains the model", 0)
+    lora_rank: int = option(0, "train adapters of this rank in place of the model; 0 trains the model", 0, 2**16)
     lora_alpha: float | None = option(None, "adapters are scaled by this over the rank (default: the rank)", 1e-9)
     lora_targets: str | None = option(
         None, "the matrices to adapt, as in q_proj,v_proj (default: attention's and the MLP's)"
     )
-    state_ram_gb: float = option(0.0, "with state_dir: this much of that state stays in RAM", 0)
+    state_ram_gb: float = option(0.0, "with state_dir: this much of that state stays in RAM", 0, 10**9)
     bias: bool = option(False, "nanoGPT's setting, which can only be False; see qkv_bias")
-    keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1)
+    keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1, 2**31)
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed")
     machine: str | None = option(None, f"the card that a dry run plans and predicts for: {', '.join(MACHINES)}")
 
@@ -141,6 +141,8 @@ def read(argv: list[str], kind: Any = Settings) -> tuple[Any, dict[str, Any]]:
             given[name] = value
             given.pop(REPLACES.get(name, ""), None)
     s = kind(**given)
+    if not s.out_dir.strip():
+        raise Refusal("out_dir is empty; name a folder, or . for this one")
     if s.overwrite and s.init_from == "resume":
         raise Refusal("overwrite=True would remove the checkpoint that init_from=resume continues from")
     # A run that is resumed has more settings in its checkpoint, and is completed once those are known.

@@ -1,5 +1,6 @@
 """Token files to micro-batches. Rows are read as they are needed, so memory does not grow with the files."""
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -17,6 +18,7 @@ from configure import machine
 from data import prepare, store, tokenizer
 from engine._grouping import group_sizes
 from engine.records import Batch, PaddedBatch, padded_length
+from formats import _places
 from model import IGNORE
 from refusal import Refusal
 from replay import seed_of
@@ -42,6 +44,19 @@ class _Model(Protocol):
 def find(name: str) -> Path | None:
     places = [Path(name).expanduser(), Path("data") / name, Path(__file__).parent / name]
     return next((p for p in places if (p / "train.bin").exists() or (p / store.READY).exists()), None)
+
+
+def _find_again(recorded: str, fingerprint: str, near: Path) -> Path | None:
+    """The data set that a checkpoint at `near` was trained on, by its content."""
+    for folder in _places.candidates(recorded, near):
+        if not (folder / "train.bin").exists():
+            continue
+        with contextlib.suppress(Refusal, OSError), contextlib.ExitStack() as stack:
+            names = ["train.bin", "train.mask"] if store.read_meta(folder)[0].conversations else ["train.bin"]
+            files = [stack.enter_context(open(folder / name, "rb")) for name in names]
+            if _places.fingerprint(files, _STRETCH, _STRETCHES) == fingerprint:
+                return folder
+    return None
 
 
 def describe(name: str) -> store.Meta:
@@ -193,14 +208,8 @@ class Split:
         return self._rows
 
     def fingerprint(self) -> str:
-        """Tells this data from other data: by all of a small file, and by stretches spread over a large one."""
-        digest = hashlib.sha256()
-        for file in self._files.values():
-            size = os.fstat(file.fileno()).st_size
-            digest.update(size.to_bytes(8, "little"))
-            for start in (*range(0, size, max(_STRETCH, size // _STRETCHES)), max(0, size - _STRETCH)):
-                digest.update(os.pread(file.fileno(), _STRETCH, start))
-        return digest.hexdigest()[:16]
+        """Tells this data from other data."""
+        return _places.fingerprint(self._files.values(), _STRETCH, _STRETCHES)
 
     def _read(self, path: Path, dtype: np.dtype, start: int, n: int) -> np.ndarray:
         return np.frombuffer(os.pread(self._files[path].fileno(), n * dtype.itemsize, start * dtype.itemsize), dtype)

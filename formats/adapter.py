@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import hub
-from formats import tensors
+from formats import _places, tensors
 from formats.tensors import Stored
 from layers.tuning import A, B, Tuning
 from layers.unit import Unit
@@ -36,6 +36,7 @@ class Adapter:
     dropout: float
     stored: dict[str, Stored]  # under the units' names
     fields: dict[str, Any]  # a fork's own, of the model's shape
+    base_fingerprint: str | None = None
 
 
 def read(folder: Path, name: str) -> Adapter:
@@ -66,7 +67,22 @@ def read(folder: Path, name: str) -> Adapter:
         config.get("lora_dropout") or 0,
         stored,
         ours.get("fields", {}),
+        ours.get("fingerprint"),
     )
+
+
+def _find_base(adapter: Adapter, folder: Path) -> str:
+    """A base in a folder may have moved with its adapter, or been renamed by its own run. Its content tells."""
+    if adapter.revision or not adapter.base_checksum:
+        return adapter.base
+    named = Path(adapter.base).expanduser()
+    wanted = adapter.base_fingerprint or _places.model_fingerprint(named)
+    for place in _places.candidates(adapter.base, folder):
+        for candidate in (place, *(place.parent.glob("step-*") if wanted else ())):
+            found = _places.model_fingerprint(candidate)
+            if found and (found == wanted or not wanted):  # loading has the last word, with the checksum
+                return str(candidate)
+    return adapter.base
 
 
 def files(
@@ -85,7 +101,9 @@ def files(
         "bias": "none",
         "target_modules": [body + module.removeprefix("model.") for module in modules],
     }
-    return {CONFIG: hub.to_json(config), BASE: hub.to_json({"checksum": checksum, "fields": fields})}
+    fingerprint = None if revision else _places.model_fingerprint(Path(base))
+    ours = {"checksum": checksum, "fingerprint": fingerprint, "fields": fields}
+    return {CONFIG: hub.to_json(config), BASE: hub.to_json(ours)}
 
 
 def difference(a: Stored, b: Stored, scale: float) -> Decoded:

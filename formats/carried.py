@@ -6,6 +6,9 @@ import os
 import weakref
 from pathlib import Path
 
+import numpy as np
+
+from disk import read_into
 from formats.tensors import Stored
 
 FILE = "model-carried.safetensors"
@@ -33,8 +36,11 @@ def append(carried: dict[str, Stored], path: Path) -> None:
             n = math.prod(tensor.shape)
             for offset in range(0, n, _AT_ONCE):
                 file.write(tensor.read(offset, min(_AT_ONCE, n - offset)).data)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # it writes back, and drops what it has
 
 
 def checksum(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    digest, size = hashlib.sha256(), path.stat().st_size
+    for start in range(0, size, _AT_ONCE):
+        digest.update(read_into(np.empty(min(_AT_ONCE, size - start), np.uint8), path, start).data)
+    return digest.hexdigest()[:16]

@@ -5,7 +5,7 @@ The safetensors library checks every file that is read, but has no way to write 
 
 import json
 import math
-import os
+import mmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from disk import move_bytes, read_into
+from disk import _write_from, read_into
 from refusal import Refusal
 from state import raw
 
@@ -34,14 +34,20 @@ class Stored(NamedTuple):
         return read_into(bits, self.path, self.start + offset * bits.itemsize)
 
     def write(self, offset: int, values: torch.Tensor) -> None:
-        start = self.start + offset * values.itemsize
-        with open(self.path, "r+b", buffering=0) as file:
-            move_bytes(os.pwritev, file.fileno(), raw(values).data, start)
-            os.posix_fadvise(file.fileno(), start, values.nbytes, os.POSIX_FADV_DONTNEED)  # starts writing back now
+        _write_from(raw(values), self.path, self.start + offset * values.itemsize)
 
 
 def dtype_of(plane: torch.Tensor) -> str:
     return "F32" if plane.dtype == torch.float32 else "BF16"
+
+
+def _nbytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return BYTES[dtype] * math.prod(shape)
+
+
+def _whole_pages_first(tensors: Header) -> Header:
+    """Each of those then starts on a page, so it moves to and from the disk directly."""
+    return dict(sorted(tensors.items(), key=lambda item: _nbytes(*item[1]) % mmap.PAGESIZE > 0))
 
 
 def header(tensors: Header) -> bytes:
@@ -49,10 +55,10 @@ def header(tensors: Header) -> bytes:
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, (dtype, shape) in tensors.items():
-        start, end = end, end + BYTES[dtype] * math.prod(shape)
+        start, end = end, end + _nbytes(dtype, shape)
         table[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(table).encode()
-    text += b" " * (-(len(text) + 8) % 4096)  # the data starts on a page
+    text += b" " * (-(len(text) + 8) % mmap.PAGESIZE)  # the data starts on a page
     return len(text).to_bytes(8, "little") + text
 
 

@@ -1,7 +1,6 @@
 """Writes the host state as a model's or an adapter's folder. Each rank writes its own share, a block at a time."""
 
 import contextlib
-import math
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -45,15 +44,15 @@ def _contents(states: States, optimizer: bool, arrangement: Arrangement) -> dict
                 files[f"optimizer/{unit}.state"][f"{state.unit.prefix}{name}.{plane}"] = kind, shape
     for name, tensor in arrangement.carried.items():
         files[carried.FILE][name] = tensor.dtype, tensor.shape
-    return files
+    return {
+        file: header if file == carried.FILE else tensors._whole_pages_first(header) for file, header in files.items()
+    }
 
 
 def _index(contents: dict[str, Header]) -> hub.Files:
     weights = {file: header for file, header in contents.items() if file.startswith("model-")}
     places = {name: file for file, header in weights.items() for name in header}
-    size = sum(
-        tensors.BYTES[dtype] * math.prod(shape) for header in weights.values() for dtype, shape in header.values()
-    )
+    size = sum(tensors._nbytes(*tensor) for header in weights.values() for tensor in header.values())
     return {INDEX: hub.to_json({"metadata": {"total_size": size}, "weight_map": places})} if weights else {}
 
 
@@ -92,6 +91,8 @@ def write(
         for name, data in starts.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
+        for file in headers.keys() - {carried.FILE}:  # a write that lengthens a file would keep all others waiting
+            os.truncate(folder / file, len(headers[file]) + sum(tensors._nbytes(*t) for t in contents[file].values()))
         if arrangement.carried:
             carried.append(arrangement.carried, folder / carried.FILE)
 
@@ -107,7 +108,7 @@ def write(
                 tally.add(name, raw(plane), offset)
 
     def fill() -> None:
-        each_block(saved_states(states, arrangement), put, "saving", write=False)
+        each_block(saved_states(states, arrangement), put, "saving", write=False, size=1 << 23)
         for name in starts:
             sync(folder / name)
 
@@ -134,3 +135,4 @@ def sync(path: Path) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, fd := os.open(path, os.O_RDONLY))
         os.fsync(fd)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)  # the state leaves the page cache no room

@@ -14,25 +14,28 @@ from refusal import Refusal, nearest
 def tuned(s: Settings, shape: model.GPT, folder: Folder | None) -> model.GPT:
     units = model.units(shape)
     tuning = adapters_of(s)
+    frozen = _frozen(listed(s.freeze), units, folder.arrangement if folder else PLAIN)
     if folder and folder.adapter and (s.lora_rank or s.eval_only):
-        tuning = _own_adapters(s, folder.adapter.tuning, folder.adapter.dropout, folder.name)
+        tuning = _own_adapters(s, folder.adapter.tuning, folder.adapter.dropout, folder.name, frozen)
     elif s.lora_rank:
         _check_targets(tuning, units)
-    frozen = _frozen(listed(s.freeze), units, folder.arrangement if folder else PLAIN)
     shape = replace(shape, tuning=replace(tuning, frozen=frozen))
     if not s.eval_only and not any(unit.trained for unit in model.units(shape)):
         raise Refusal(f"freeze={s.freeze} leaves nothing to train")
     return shape
 
 
-def _own_adapters(s: Settings, theirs: Tuning, dropout: float, name: str) -> Tuning:
+def _own_adapters(s: Settings, theirs: Tuning, dropout: float, name: str, frozen: frozenset[str]) -> Tuning:
     """An adapter goes on training as what it is."""
     way_out = "leave that setting out, or merge the adapter first (--max_iters=0 with no lora_rank)"
     for setting, wanted, has in (("lora_rank", s.lora_rank, theirs.rank), ("lora_alpha", s.lora_alpha, theirs.alpha)):
         if wanted and wanted != has:
             raise Refusal(f"the adapter {name} has {setting}={has:g}, not {wanted:g}; give the same, or merge it first")
+    without_adapter = {tensor.removesuffix(".weight") for tensor in frozen}
+    if lost := sorted(without_adapter.intersection(theirs.targets)):
+        raise Refusal(f"freeze={s.freeze} would drop what the adapter {name} has learned on {lost[0]}; {way_out}")
     for target in listed(s.lora_targets):
-        if not any(matches(matrix, target) for matrix in theirs.targets):
+        if not any(matches(matrix, target) for matrix in (*theirs.targets, *without_adapter)):
             raise Refusal(f"the adapter {name} has nothing on {target} (lora_targets); {way_out}")
     if dropout and not s.eval_only:
         raise Refusal(f"the adapter {name} has lora_dropout={dropout}, which is not implemented; set it to 0 there")

@@ -9,7 +9,7 @@ A run has also gone bad if its weights have exploded. The loss may hide that: no
 
 import math
 import statistics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,26 +17,32 @@ from runs.run import Run, rows_in_step
 
 _MARGIN = 1.5  # nats: 4.5 times the perplexity
 _GROWTH = 1000  # of the weights' mean size, between two checkpoints
+_LEAST_SIZE = 0.02  # that of new weights, which tensors that start at zero may grow from
 _SAMPLED = 4099  # weights of each unit; a prime, so that they fall in many columns
 
 
 class _Yardstick(NamedTuple):
     loss: float
-    first_row: int
+    first_row: int = 0
+    rows: int = 0
+    seed: int = 0
 
 
 class Health:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._yardstick = _Yardstick(math.inf, 0)  # the lowest, so that a slow decline cannot pass a save at a time
+        saved = run.record.get("health", {})  # a restart forgets nothing
+        # The lowest, so that a slow decline cannot pass a save at a time.
+        self._yardstick = _Yardstick(*saved.get("yardstick", [math.inf]))
+        self._lr = saved.get("lr", 0.0)
         self._at_a_checkpoint = True
         self._doubt = False
-        self._lr = 0.0
         self._size = self._size_of_weights()
 
     def stepped(self, row: dict, first_row: int) -> None:
+        run = self._run
         if self._at_a_checkpoint and row["loss"] < self._yardstick.loss:
-            self._yardstick = _Yardstick(row["loss"], first_row)
+            self._yardstick = _Yardstick(row["loss"], first_row, rows_in_step(run.s, run.train, first_row), run.s.seed)
         # A step's loss comes before its update, so it says nothing about a rate that has only just jumped.
         self._doubt = self._too_high(row["loss"]) or row["lr"] > 2 * self._lr
         self._at_a_checkpoint = False
@@ -45,21 +51,25 @@ class Health:
     def evaluated(self, val_loss: float) -> None:
         self._doubt |= self._too_high(val_loss)
 
+    def _recorded(self) -> dict[str, Any]:
+        """For the next checkpoint."""
+        return {"yardstick": self._yardstick, "lr": self._lr} if self._yardstick.rows else {}
+
     def saved(self) -> None:
         self._at_a_checkpoint = True
         self._size = self._size_of_weights()
 
-    def fault(self) -> str | None:
-        """What is wrong with the weights as they are now. Every rank must call this."""
+    def fault(self, doubt: bool = False) -> str | None:
+        """What is wrong with the weights now. `doubt` is one more reason to look. Every rank must call this."""
         if self._at_a_checkpoint:
             return None
         size = self._size_of_weights()
-        if not size <= _GROWTH * self._size:
+        if not size <= _GROWTH * max(self._size, _LEAST_SIZE):
             return f"the mean size of its weights has gone from {self._size:.2g} to {size:.2g}"
-        if not self._doubt:
+        if not (self._doubt or doubt):
             return None
         run, then = self._run, self._yardstick
-        now = run.mean_loss(run.train, then.first_row, rows_in_step(run.s, run.train, then.first_row), run.s.seed)
+        now = run.mean_loss(run.train, then.first_row, then.rows or run.s.rows, then.seed)
         if not self._too_high(now):
             return None
         return f"its loss on the same training rows has gone from {then.loss:.3g} to {now:.3g}"

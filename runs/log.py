@@ -14,8 +14,8 @@ _LINE_START = b'{"iter"'
 class Log:
     """Appends to the log in `folder`. `begin` or `rewind` first makes it the log of a new run or of a resumed one."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "log.jsonl"
+    def __init__(self, folder: Path, name: str = "log.jsonl") -> None:
+        self._path = folder / name
         self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
 
     def begin(self, replaced_run: str | None) -> None:

@@ -3,6 +3,7 @@
 Each checkpoint is a folder of its own, with a manifest that lists the files that nanomega wrote there. The manifest
 is written first, as `unfinished.json`, and takes its real name once all else is on the disk. Only then does a link
 move, and only after that is anything older removed. The links are a convenience: the manifests can restore them.
+What is being read, and the weights that adapters need, stay: see formats/_holds.py.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ import checkpoint
 import hub
 from configure import machine
 from configure.plan import gb
+from formats import _holds
 from formats.arrangement import PLAIN, Arrangement
 from formats.writing import file_names, saved_states
 from ranks import Ranks
@@ -71,7 +73,8 @@ class OutDir:
 
     def __init__(self, path: str, ranks: Ranks, keep: int = 1, overwrite: bool = False) -> None:
         self.path = Path(path).expanduser()
-        self._ranks, self._keep, self._overwrite = ranks, keep, overwrite
+        self.keep = keep
+        self._ranks, self._overwrite = ranks, overwrite
         self._lock: os.stat_result | None = None
         self._held: contextlib.ExitStack | None = None
 
@@ -97,6 +100,21 @@ class OutDir:
         if self.latest.is_symlink():
             raise Refusal(f"{self.latest} leads to {self.latest.resolve()}, where there is no checkpoint")
         return None
+
+    def _has_checkpoints(self) -> bool:
+        return checkpoint.holds_a_model(self.latest) or bool(self._folders())
+
+    def _has_a_run(self) -> bool:
+        log = self.path / "log.jsonl"
+        return self._has_checkpoints() or (log.exists() and b'"loss"' in log.read_bytes())
+
+    def _best_of(self, run: str) -> Path | None:
+        """The folder of that run's best weights, whether or not its link has been lost."""
+        linked = manifest_of(self.path / "best")
+        if linked and linked.run in (run, ""):  # the first release recorded no run
+            return self.path / "best"
+        whole = {folder: manifest for folder, manifest in self._folders().items() if _is_whole(folder)}
+        return next((folder for folder, m in whole.items() if m.run == run and "best" in m.links), None)
 
     def run_id(self) -> str | None:
         """Of the run whose checkpoint is here, if that can be continued."""
@@ -143,12 +161,13 @@ class OutDir:
                 f"out_dir {self.path} cannot hold symbolic links ({error.strerror}), which checkpoints need; "
                 "choose one on another file system, or --save=False"
             ) from None
-        used = sum(file.stat().st_size for folder in self._folders() for file in folder.rglob("*") if file.is_file())
+        used = sum(_size(folder / "optimizer" if _holds.notes(folder) else folder) for folder in self._folders())
         free = shutil.disk_usage(machine.existing(self.path)).free + used
         if free < needed:
             raise Refusal(
                 f"too little disk in {self.path}: checkpoints need {gb(needed)}, and {gb(free)} is free; choose "
                 "another out_dir, --save_optimizer=False (which cannot be resumed), or --save=False"
+                + self._kept_bases()
             )
 
     def tidy(self, overwrite: bool = False) -> None:
@@ -159,11 +178,13 @@ class OutDir:
                 self._link(link.name, folder)
             if overwrite and link.is_symlink():
                 link.unlink()
+        run = None  # the newest: a base that an overwritten run has left behind gets no link back
         for folder, manifest in self._folders().items():
             if overwrite or (folder / _UNFINISHED).exists():
                 _remove(folder, manifest)
                 continue
-            for name in manifest.links:
+            run = run or ("latest" in manifest.links and manifest.run) or None
+            for name in manifest.links if run in (None, manifest.run) else ():
                 if not (self.path / name).exists():
                     self._link(name, folder)
 
@@ -226,8 +247,20 @@ class OutDir:
         written = saved_states(engine.states, arrangement).values()
         size = gb(sum((12 if optimizer and s.train else s.weight.itemsize) * s.layout.size for s in written))
         seconds = time.perf_counter() - started
+        kept = self._kept_bases() if ranks.rank == 0 else ""
         verb = "set aside the weights of" if diverged else "saved"
-        return f"{verb} step {progress.iter} to {self.path / manifest.links[0]}: {size} in {seconds:.1f} s"
+        return f"{verb} step {progress.iter} to {self.path / manifest.links[0]}: {size} in {seconds:.1f} s" + kept
+
+    def _kept_bases(self) -> str:
+        """A line for each checkpoint that adapters need."""
+        lines = ""
+        for folder in self._folders():
+            if notes := _holds.notes(folder):
+                lines += (
+                    f"\n{folder} stays ({gb(_size(folder))}) as the base of the adapters in "
+                    f"{', '.join(notes.values())}; once those are merged or deleted, remove {' '.join(map(str, notes))}"
+                )
+        return lines
 
     def _remove_replaced(self, new: Manifest) -> None:
         """All but `latest`, and the weights of this run's best and last few checkpoints."""
@@ -239,7 +272,7 @@ class OutDir:
         folders = self._folders()
         ours = [folder for folder, m in folders.items() if m.run == new.run and "latest" in m.links]
         steps = {folders[folder].step: folder for folder in reversed(ours) if folders[folder].step <= new.step}
-        kept = [steps[step] for step in sorted(steps)[-self._keep :]]
+        kept = [steps[step] for step in sorted(steps)[-self.keep :]]
         best = self._target("best")
         if best in ours or not self._overwrite:
             kept.append(best)
@@ -274,8 +307,19 @@ def _is_whole(folder: Path) -> bool:
     return (folder / _MANIFEST).exists()
 
 
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
 def _remove(folder: Path, manifest: Manifest, weights: bool = True) -> None:
-    """The optimizer's files, and the others too if `weights`. What the user has put there stays."""
+    """The optimizer's files, and the others too if `weights`. What is being read is left for the next save."""
+    with _holds.readers_kept_out(folder) as alone:
+        if alone:
+            _remove_files(folder, manifest, weights and not _holds.notes(folder))
+
+
+def _remove_files(folder: Path, manifest: Manifest, weights: bool) -> None:
+    """What the user has put there stays."""
     if weights and _is_whole(folder):
         (folder / _MANIFEST).rename(folder / _UNFINISHED)  # so that a kill leaves nothing that passes for whole
     names = sorted(manifest.files, key=lambda name: name != checkpoint.STATE)  # first, what vouches for the rest

@@ -22,7 +22,7 @@ class Run:
     s: Settings
     shape: model.GPT
     engine: Engine
-    train: Split
+    train: Split  # None in a run that takes no step and has no data, such as a merge
     val: Split | None
     out: OutDir
     progress: Progress
@@ -39,6 +39,10 @@ class Run:
     @cached_property
     def _without_dropout(self) -> list[model.Unit]:
         return model.units(replace(self.shape, dropout=0.0)) if self.s.dropout else self.engine.units
+
+    def val_loss(self, val: Split) -> float:
+        """On the same rows each time."""
+        return self.mean_loss(val, first=0, n=min(len(val), self.s.eval_iters * self.s.batch_size), seed=0)
 
     def mean_loss(self, data: Split, first: int, n: int, seed: int) -> float:
         """Over n rows, with no dropout and no update."""

@@ -6,22 +6,24 @@ import hub
 import model
 from configure import forks
 from configure.settings import Settings
-from data import loader, tokenizer
+from data import loader, store, tokenizer
 from formats import adapter
 from formats.arrangement import Arrangement
 from runs.origin import Origin
 
 
-def for_model(s: Settings, origin: Origin, data: loader.Dataset) -> hub.Files:
+def for_model(s: Settings, origin: Origin, data: loader.Dataset | None) -> hub.Files:
     """The config; the data's tokenizer, whose chat template was trained on, else the model's; the stop tokens."""
     source, theirs = (origin.folder.config, origin.folder.files) if origin.folder else ({}, {})
-    config = families.write_config(origin.shape, source, str(s.dtype), s.block_size)
+    meta, of_the_data = (data.meta, data.tokenizer) if data else (store.Meta(), {})
+    context = s.block_size if s.max_iters or not source else 0  # only training can lengthen it
+    config = families.write_config(origin.shape, source, str(s.dtype), context)
     generation = {key: config.get(key, families.text_of(config).get(key)) for key in ("bos_token_id", "eos_token_id")}
     generation |= hub.parse_json(theirs.get("generation_config.json", b"{}"), "generation_config.json")
     generation.pop("_from_model_config", None)  # or transformers would go back to the config's stop token
-    if stops := list(dict.fromkeys([*tokenizer.stop_ids(generation), *data.meta.stop_ids])):
+    if stops := list(dict.fromkeys([*tokenizer.stop_ids(generation), *meta.stop_ids])):
         generation["eos_token_id"] = stops
-    files = data.tokenizer if data.meta.conversations or not tokenizer.present(theirs) else theirs
+    files = of_the_data if meta.conversations or not tokenizer.present(theirs) else theirs
     files = files | {name: theirs[name] for name in checkpoint.PROCESSOR_FILES if name in theirs}
     if "chat_template.json" in files and "chat_template.jinja" in files:  # a processor would prefer the first
         files["chat_template.json"] = hub.to_json({"chat_template": files["chat_template.jinja"].decode()})

@@ -83,8 +83,9 @@ def log(out_dir="out", key=None):
 
 
 def heed_ctrl_c():
-    """A process inherits it if the tests run in the background, where Ctrl-C is ignored."""
+    """A process inherits it if the tests run in the background, where Ctrl-C is ignored, and under nohup a hang-up."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def start(script, *words, launcher=(), **options):

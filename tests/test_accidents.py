@@ -16,7 +16,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, SMALL, TEXT, assert_near, assert_same, finish, flags, log, run, saved, start, wait_for_steps
+from helpers import (
+    ROOT,
+    SMALL,
+    TEXT,
+    assert_near,
+    assert_same,
+    finish,
+    flags,
+    heed_ctrl_c,
+    log,
+    run,
+    saved,
+    start,
+    wait_for_steps,
+)
 
 import checkpoint
 import sample
@@ -28,6 +42,7 @@ from refusal import Refusal
 from report import Report
 from resident import tensors
 from runs.outdir import OutDir
+from runs.run import Run
 
 
 class Killed(BaseException):
@@ -64,7 +79,8 @@ def test_a_run_that_diverges_keeps_its_healthy_checkpoint(rate, more, tokens, ca
 
 
 def test_a_diverged_model_is_set_aside_and_a_slow_decline_does_not_pass(tokens, capsys):
-    run(tokens, learning_rate=12, warmup_iters=60, max_iters=40, eval_interval=1)
+    with pytest.raises(Refusal, match="has ended diverged"):
+        run(tokens, learning_rate=12, warmup_iters=60, max_iters=40, eval_interval=1)
     assert "warning: the run has diverged" in capsys.readouterr().err
     assert log(key="val_loss")[step_of()] < 8 and step_of("out/diverged") == 40
     assert run(tokens, "look", init_from="out/diverged", eval_only=True)[0]["val_loss"] == log(key="val_loss")[-1]
@@ -137,7 +153,9 @@ def test_losing_the_terminal_loses_no_model(accident, tokens):
     words = flags(**SMALL | dict(max_iters=steps, eval_iters=0, log_interval=1), dataset=tokens)
     with open("/dev/full", "w") as full:
         output = full if accident == "full disk" else subprocess.PIPE
-        process = subprocess.Popen([sys.executable, ROOT / "train.py", *words], stdout=output, stderr=output)
+        process = subprocess.Popen(
+            [sys.executable, ROOT / "train.py", *words], stdout=output, stderr=output, preexec_fn=heed_ctrl_c
+        )
     if accident != "full disk":
         wait_for_steps(process, 2)
         process.send_signal(signal.SIGSTOP)  # so that the signal and the closed pipe come at once
@@ -259,7 +277,7 @@ def test_half_a_line_in_the_log_costs_no_other(rest, tokens):
     assert run(tokens) == [whole[0], *whole[2:]]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(train, "_evaluate"), (checkpoint, "write")])
+@pytest.mark.parametrize(("owner", "name"), [(Run, "val_loss"), (checkpoint, "write")])
 def test_sigterm_in_an_evaluation_or_a_save_saves_once_and_stops(owner, name, tokens, monkeypatch, capsys):
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: (log() and os.kill(os.getpid(), signal.SIGTERM), real(*args))[1])
@@ -279,7 +297,8 @@ def test_older_weights_stay_as_asked(tokens, capsys):
 def test_weights_alone_are_small_and_cannot_be_resumed(tokens, capsys):
     rows = run(tokens, save_optimizer=False)
     assert re.search(r"disk +0\.1 MB", capsys.readouterr().out) and not Path("out/latest/optimizer").exists()
-    assert run(tokens, eval_only=True)[-1] == rows[-1]
+    run(tokens, eval_only=True)
+    assert json.loads(Path("out/evaluations.jsonl").read_text())["val_loss"] == rows[-1]["val_loss"]
     with pytest.raises(Refusal, match="cannot be resumed"):
         run(tokens, max_iters=9)
 
@@ -347,6 +366,7 @@ def test_no_sequence_of_accidents_loses_the_last_checkpoint_that_was_reported(se
         overwrite = chance.random() < 0.3 and accident != "divergence"
         began_at = checkpoint.Folder(str(newest)).state["progress"]["iter"] if newest and not overwrite else 0
         settings = dict(max_iters=began_at + 4, eval_interval=2, n_layer=1, overwrite=overwrite)
+        settings |= dict(learning_rate=3e-3, grad_clip=1)
         settings |= dict(always_save_checkpoint=chance.random() < 0.7, keep_checkpoints=chance.randint(1, 2))
         with monkeypatch.context() as patch:
             if accident in ("kill", "failed write"):

@@ -132,9 +132,8 @@ def test_the_best_weights_stay(tokens):
     run(tokens, always_save_checkpoint=False, max_iters=9, min_lr=0.1)
     losses = log(key="val_loss")
     assert min(losses) == losses[2] and os.readlink("out/best").startswith("step-6-")
-    for out_dir in ("check", "out"):
-        last_line = run(tokens, out_dir, init_from="out/best", eval_only=True)[-1]
-        assert (last_line["iter"], last_line["val_loss"]) == (6, losses[2])
+    (line,) = run(tokens, "check", init_from="out/best", eval_only=True)
+    assert (line["iter"], line["val_loss"]) == (6, losses[2])
     assert os.readlink("out/latest").startswith("step-9-")
 
 

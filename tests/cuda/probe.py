@@ -178,7 +178,7 @@ def main(output, *words):
             (state, "initialise", lambda *_: None),
             (cpu_adam, "update", lambda *_: None),
             (Device, "span", span),
-            (Health, "fault", lambda _: None),
+            (Health, "fault", lambda *_, **__: None),
             (Waiting, "turn_around", noting_memory("between passes", Waiting.turn_around)),
             (stream.Engine, "step", noting_memory("between steps", drained(stream.Engine.step))),
             (replay.torch, "compile", counting_graphs(torch.compile)),
