@@ -187,6 +187,8 @@ def _gradients(s: Options) -> model.Weights:
     origin, device = find_origin(s, {}), Device(str(s.device), s.torch_dtype)
     with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
         loss, gradients = streamed_gradients(engine, *_batches([(s.batch_size, s.block_size)] * 2, 0))
+    if not any(gradient.any() for gradient in gradients.values()):
+        raise Refusal("the errors are over their limits: every gradient is zero, or none is finite")
     return gradients | {"the loss": torch.tensor(loss)}
 
 

@@ -1,4 +1,7 @@
-"""Prints a checkout's public names and signatures:  python tests/interface.py CHECKOUT > tests/stored/interface.json"""
+"""Prints a checkout's public names and signatures, which a release adds to tests/stored/interface.json:
+
+python tests/interface.py CHECKOUT
+"""
 
 import ast
 import json

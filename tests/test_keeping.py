@@ -122,11 +122,11 @@ def test_evaluation_plans_only_for_what_it_holds():
 
 
 LAYERS = [
-    "refusal configure.machine tiles layers engine.records engine.compiler runs.terminal",
+    "refusal configure.machine configure._gpu tiles layers engine.records engine._grouping engine.compiler runs.terminal",
     "configure.options ranks hub model",
-    "zoo families configure.forks configure.rates configure.settings device replay",
+    "zoo families configure.forks configure.rates configure._cards configure.settings device replay",
     "disk state",
-    "cpu_adam formats checkpoint configure.needs configure.advice configure.plan",
+    "cpu_adam formats checkpoint configure.needs configure._predictor configure.advice configure.plan",
     "engine stream data",
     "runs saves resident",
     "startup report",

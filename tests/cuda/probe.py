@@ -75,8 +75,10 @@ def noting_memory(when, method):
 
 
 def drained(step):
-    def whole_step(engine, *args, **options):
-        result = step(engine, *args, **options)
+    def whole_step(engine, batches, *args, **options):
+        if any(len(batch.x) == 1 for batch in batches):
+            figures.setdefault("first step with a lone row", len(figures["steps"]))
+        result = step(engine, batches, *args, **options)
         engine.drain()
         return result
 

@@ -46,6 +46,10 @@ def faults(figures, tight=False):
     """The promises that a run has broken."""
     steady = figures["steps"][1:]
     compiled = [step for step in steady if not step["graphs"]]
+    late = set(range(len(figures["steps"]) // 2, len(figures["steps"]))) - {
+        0,
+        figures.get("first step with a lone row"),
+    }
     pauses = [when for when in ("between steps", "between passes") if when in figures]
     broken = {
         "over the plan": figures["peak"] > figures["planned"] or figures["reserved"] > figures["budget"],
@@ -55,7 +59,7 @@ def faults(figures, tight=False):
         "a sync between layers": any(step["other_syncs"] or step["device_syncs"] for step in compiled),
         "a copy that is not pinned": any(step["pageable_copies"] for step in compiled if not step["syncs"]),
         "quadratic attention": figures["widest_batched_product"] >= 256,
-        "compiles in the steady state": any(step["graphs"] for step in steady[len(steady) // 2 :]),
+        "compiles in the steady state": any(figures["steps"][i]["graphs"] for i in late),
         "more than two graphs": max(figures["graphs"].values(), default=0) > 2,
     }
     return {fault for fault, found in broken.items() if found}

@@ -136,6 +136,10 @@ class Values(TorchDispatchMode):
         if op.namespace == "nanomega":  # our own operators are made of torch's
             with self:
                 return OPDEFS[op._schema.name]._init_fn(*args, **kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags and any(getattr(t, "is_cuda", 0) for t in args)
+        if is_random:  # the CPU's numbers are to follow from the device's generator
+            generator = torch.cuda.default_generators[0]
+            torch.default_generator.manual_seed(generator.initial_seed() + generator.get_offset())
         result = op(*args, **kwargs)
         on_device = any(isinstance(t, torch.Tensor) and t.is_cuda for t in tree_leaves([args, result]))
         is_view = op.is_view and torch._C._is_alias_of(tree_leaves(result)[0], args[0])  # `to` may be one or not
