@@ -1,5 +1,6 @@
 """The optimizer: builds and calls the fused AdamW kernel, and has the same update in torch."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -16,8 +17,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from configure import machine
+from layers.unit import Shapes
+from refusal import Refusal
 from state import HostState, decays
 
 USE_KERNEL = True  # False runs `_torch_update`, which is the place to try another optimizer
@@ -35,7 +39,7 @@ class AdamW(NamedTuple):
 
 
 def _torch_update(name: str, w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: int, o: AdamW) -> None:
-    """Update one fp32 tensor in place. It has its own shape, or is flat where ranks or `state_dir` cut it up."""
+    """Update one fp32 tensor in place. Ranks and `state_dir` cut it into flat pieces, if the rule is element-wise."""
     m.lerp_(g, 1 - o.beta1)
     v.mul_(o.beta2).addcmul_(g, g, value=1 - o.beta2)
     w.mul_(1 - o.lr * o.weight_decay)
@@ -59,6 +63,32 @@ def update(state: HostState, grad: Tensor, scale: float, o: AdamW, threads: int)
             rule = o if decays(name, shape) else o._replace(weight_decay=0.0)
             _torch_update(state.unit.prefix + name, w, g1, m, v, state.step, rule)
             part.write(w.view(-1))
+
+
+def _check_elementwise(shapes: Shapes) -> None:
+    """For a run that cuts its tensors up: `_torch_update` must do to the pieces what it does to the whole."""
+    generator, rule = torch.Generator().manual_seed(0), AdamW(0.1, weight_decay=0.1)
+    for name, shape in shapes.items():
+        whole = torch.rand(4, *(min(size, 16) for size in shape), generator=generator)  # a weight, g, m and v
+        pieces = whole.clone().flatten(1)
+        _torch_update(name, *whole, 1, rule)  # type: ignore[call-arg]
+        with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
+            for piece in pieces.tensor_split(2, dim=1):
+                _torch_update(name, *piece, 1, rule)  # type: ignore[call-arg]
+        if not torch.allclose(whole[0].flatten(), pieces[0], rtol=1e-3, atol=1e-5):
+            raise Refusal(f"the optimizer needs all of {name} at once, but state_dir and several ranks cut it up")
+
+
+class _NoSharedRandomNumbers(TorchDispatchMode):
+    """The optimizer runs beside compute. Were it to draw from torch's own generator, dropout could not be replayed."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags and not (kwargs or {}).get("generator"):
+            raise Refusal(
+                f"the optimizer draws random numbers ({op.overloadpacket.__name__}) from the generator that dropout "
+                "uses; pass it generator=torch.Generator().manual_seed(replay.seed_of(name, step))"
+            )
+        return op(*args, **(kwargs or {}))
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Checks the model's streamed gradients against plain autograd. Run it after changing model.py.
 
+The blocks are kept, then recomputed, then run in tiles, and each time the oracle runs them whole.
+
 python gradcheck.py [CONFIG.py ...] [--key=value ...]      train.py's settings; the model must fit twice over
 """
 
@@ -9,14 +11,17 @@ if __name__ == "__main__":
     quit_on_ctrl_c()
 
 import sys
+from dataclasses import replace
 
 import torch
 
 import cpu_adam
+import model
 from configure import settings
+from configure.settings import Settings
 from device import Device
 from resident import Resident, tensors
-from startup import find_origin, open_engine, plan_run
+from startup import Origin, find_origin, open_engine, plan_run
 from state import HostState
 from stream import Batch, Engine
 
@@ -41,25 +46,47 @@ def _relative_errors(got: dict[str, torch.Tensor], wanted: dict[str, torch.Tenso
     return {name: float((got.get(name, torch.nan) - g).norm() / max(g.norm(), floor)) for name, g in wanted.items()}
 
 
+def _errors(s: Settings, origin: Origin, batches: list[Batch], keep: int) -> dict[str, float]:
+    device, n = Device(str(s.device), s.torch_dtype), s.rows * s.block_size
+    plan = replace(plan_run(s, origin, device.ranks, show=False), keep=keep, spill=0)
+    whole = model.units(replace(origin.shape, tile=0))
+    with open_engine(s, origin, replace(plan, device=plan.device | {"kept activations": 2**62}), device) as engine:
+        resident = Resident(whole, tensors(engine.states), device)
+        loss, grads = streamed_gradients(engine, batches, n)
+        errors = (
+            {"the validation loss": abs(engine.loss(batches) / engine.loss(batches, whole) - 1)}
+            if origin.shape.tile
+            else {}
+        )
+    if not grads:
+        sys.exit(f"FAILED: the streamed loss ({loss}) or a gradient is not finite")
+    if origin.shape.tile and resident.backward(batches, n, key=1) != resident.backward(batches, n):
+        resident = Resident(engine.units, resident.weights, device)  # a template's own noise falls otherwise in tiles
+    errors["the loss"] = abs(loss / resident.backward(batches, n) - 1)
+    wanted = {name: p.grad.cpu() for name, p in resident.weights.items() if p.grad is not None}
+    return errors | _relative_errors(grads, wanted)
+
+
 def main(argv: list[str]) -> None:
     s, given = settings.read(["--batch_size=2", "--gradient_accumulation_steps=2", "--block_size=32", *argv])
-    origin, device = find_origin(s, given), Device(str(s.device), s.torch_dtype)
+    origin = find_origin(s, given)
     shape = (s.micro_batches, s.batch_size, s.block_size + 1)
     tokens = torch.randint(origin.shape.vocab_size, shape, generator=torch.Generator().manual_seed(s.seed))
     batches = [Batch(t[:, :-1], t[:, 1:], i) for i, t in enumerate(tokens)]
-    with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
-        resident = Resident(engine.units, tensors(engine.states), device)
-        loss, grads = streamed_gradients(engine, batches, s.rows * s.block_size)
-    expected = resident.backward(batches, s.rows * s.block_size)
-    wanted = {name: p.grad.cpu() for name, p in resident.weights.items() if p.grad is not None}
-    if not grads:
-        sys.exit(f"FAILED: the streamed loss ({loss}) or a gradient is not finite")
-    errors = _relative_errors(grads, wanted)
-    errors["the loss"] = abs(loss / expected - 1)
-    if wrong := [f"{name} (by {error:.1e})" for name, error in errors.items() if not error < _TOLERANCE[str(s.dtype)]]:
-        sys.exit(f"FAILED: streaming and autograd differ in {', '.join(wrong)}")
+    whole = replace(s, tile_size=max(s.tile_size, s.block_size))
+    in_tiles = replace(s, tile_size=min(s.tile_size, max(4, s.block_size * 2 // 3)), dropout=0.0)  # masks follow tiles
+    largest = 0.0
+    for way, its_s, keep in (("kept", whole, origin.shape.n_layer), ("recomputed", whole, 0), ("tiled", in_tiles, 0)):
+        errors = _errors(its_s, replace(origin, shape=settings.for_run(origin.shape, its_s)), batches, keep)
+        if wrong := [
+            f"{name} (by {error:.1e})" for name, error in errors.items() if not error < _TOLERANCE[str(s.dtype)]
+        ]:
+            hint = "; tokens may meet only inside notes.across" * (way == "tiled")
+            sys.exit(f"FAILED: {way} blocks differ from autograd in {', '.join(wrong)}{hint}")
+        largest = max(largest, *errors.values())
     print(
-        f"ok: the loss and {len(wanted)} gradients agree with autograd; the largest error is {max(errors.values()):.1e}"
+        f"ok: the loss and {len(errors) - 2} gradients agree with autograd when kept, recomputed and tiled; the "
+        f"largest error is {largest:.1e}"
     )
 
 

@@ -47,7 +47,8 @@ def _apply(template: _Template, w: Weights, given: _Given, *inputs: Tensor) -> t
     if "chunks" in given:  # T as a product compiles far faster than T that is merely divisible
         torch._check(inputs[0].size(1) == given.pop("chunks").numel())
     notes = Notes(**given)
-    return template(w, *inputs, notes=notes), notes.statistics, notes.remembered
+    y = template(w, *inputs, notes=notes)
+    return y, notes.statistics | notes.given, notes.remembered
 
 
 def _apply_and_keep(template: _Template, w: Weights, given: _Given, x: Tensor) -> tuple[Tensor, Statistics, Remembered]:
@@ -110,17 +111,22 @@ class Runner:
             compiled = partial(torch.compile, fullgraph=True, dynamic=False, options=compiler.options())
             self._apply, self._apply_and_keep, self._pull_back = map(compiled, (_apply, _apply_and_keep, _pull_back))
 
-    @torch.no_grad()
     def forward(self, unit: Unit, w: Weights, *inputs: Tensor) -> Tensor:
         """For a forward that no backward follows."""
-        given = self._given(unit, inputs[0])
+        return self._evaluate(unit, w, *inputs)[0]
+
+    @torch.no_grad()
+    def _evaluate(self, unit: Unit, w: Weights, *inputs: Tensor) -> tuple[Tensor, Statistics]:
+        """With the side tensors that the unit gives."""
+        w, given = self._with_loose_sides(unit, w, inputs[0]), self._given(unit, inputs[0])
         if self._compiles(unit):
-            return self._apply(unit.template, w, given, *self._loosen(*inputs))[0]
-        return _apply(unit.template, w, given, *inputs)[0]
+            return self._apply(unit.template, w, given, *self._loosen(*inputs))[:2]
+        return _apply(unit.template, w, given, *inputs)[:2]
 
     def backward(self, unit: Unit, w: Weights, sums: Weights, dy: Tensor, key: tuple, x: Tensor, *rest: Tensor) -> Any:
         """Forward and backward at once. Adds to `sums`, and returns x's gradient and the output if that is a loss."""
-        return self._replay(unit, w, self._given(unit, x), key, (x, *rest), sums, dy, {})
+        w = self._with_loose_sides(unit, w, x)
+        return self._replay(unit, w, self._given(unit, x, key), key, (x, *rest), sums, dy, {})
 
     def record(
         self,
@@ -139,7 +145,7 @@ class Runner:
         """
         compiled = self._compiles(unit)
         (x,) = self._loosen(x)
-        given = self._given(unit, x)
+        w, given = self._with_loose_sides(unit, w, x), self._given(unit, x, key)
         if given is not None:
             given |= {"remembered": remembered or {}, "roomy": roomy and not keep}
             given["real"] = None if real is None else self._loosen(real)[0]
@@ -154,7 +160,7 @@ class Runner:
                 y, statistics, remembered = run(self._apply if compiled else _apply, w)
             tape.backward = lambda *gradients: self._replay(unit, w, given, key, (x,), *gradients)[0]
         else:
-            leaves = _leaves(w, unit.trained)
+            leaves = _leaves(w, [*unit.trained, *(name for name in unit.takes if w[name].is_floating_point())])
             x.requires_grad_()
             with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 if keep:
@@ -172,13 +178,22 @@ class Runner:
         tape.statistics = {name: value.detach() for name, value in statistics.items()}
         return y.detach(), tape
 
-    def _given(self, unit: Unit, x: Tensor) -> _Given:
+    def _given(self, unit: Unit, x: Tensor, key: tuple | None = None) -> _Given:
+        """In training there is a `key`, which begins with the step and the unit."""
         if not takes_notes(unit.template):
             return None
+        given: dict[str, Any] = {"takes": tuple(unit.takes), "seed": None}
+        if key is not None:
+            given["seed"] = torch.tensor(seed_of(*key[:2]))
         chunks, rest = divmod(x.size(1), self._multiple)
-        if self._compiles(unit) and self._ragged and self._multiple > 8 and not rest:
-            return {"chunks": self._loosen(torch.empty(chunks, self._multiple, device=x.device))[0]}
-        return {}
+        if self._compiles(unit) and self._ragged and self._multiple > 8 and x.ndim == 3 and not rest:
+            given["chunks"] = self._loosen(torch.empty(chunks, self._multiple, device=x.device))[0]
+        return given
+
+    def _with_loose_sides(self, unit: Unit, tensors: Weights, x: Tensor) -> Weights:
+        """Those that are side tensors, or their gradients, change in shape as `x` does."""
+        names = tensors.keys() & (unit.takes | unit.gives)
+        return tensors | {name: self._loosen(tensors[name], leading=x.ndim - 1)[0] for name in names}
 
     def _compiles(self, unit: Unit) -> bool:
         return self._compile and unit.compilable
@@ -197,6 +212,7 @@ class Runner:
         reseed(inputs[0].device, *key)
         dy, x, *rest = self._loosen(dy, *inputs)
         if self._compiles(unit):
+            sums, seeds = self._with_loose_sides(unit, sums, x), self._with_loose_sides(unit, seeds, x)
             # Tracing backward on autograd's own thread would crash Dynamo, which finds no Python frame there.
             with torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
                 return self._pull_back(unit.template, w, given, sums, dy, seeds, x, *rest)
@@ -206,13 +222,13 @@ class Runner:
         is_loss = y.ndim == 0
         return _way_back(y, statistics, leaves, x)(sums, dy, seeds), y.detach() if is_loss else None
 
-    def _loosen(self, *tensors: Tensor) -> list[Tensor]:
+    def _loosen(self, *tensors: Tensor, leading: int = 0) -> list[Tensor]:
         """Fresh tensors, as the compiler would specialise on a view's base. It is told that B and T will change."""
         fresh = [t.detach() for t in tensors]
         if self._compile and self._ragged:
             for t in fresh:
-                leading = t.ndim - 1 if t.is_floating_point() else t.ndim  # ids have no width
-                for dim in range(min(2, leading)):
+                before_the_width = t.ndim - 1 if t.is_floating_point() else t.ndim  # ids have no width
+                for dim in range(min(2, leading or before_the_width)):
                     torch._dynamo.maybe_mark_dynamic(t, dim)
         return fresh
 

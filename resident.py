@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from cpu_adam import AdamW
 from device import Device
-from engine.records import real_tokens
+from engine.records import _side_of, real_tokens
 from layers.notes import Notes
 from model import Unit, Weights
-from replay import reseed, takes_notes
+from replay import reseed, seed_of, takes_notes
 from state import States, decays
 from stream import Batch, Step
 
@@ -73,30 +73,36 @@ class Resident:
         weight = self.weights[name]
         return self._to_bfloat16(weight) if self.device.dtype == torch.bfloat16 else weight
 
-    def _run(self, unit: Unit, *inputs: Tensor, **notes: Notes) -> Tensor:
-        w = {name: self._weight(unit.prefix + name) for name in unit.shapes}
-        return self._templates[unit.template](w, *inputs, **notes)
+    def _run(self, unit: Unit, side: Weights, notes: Notes, *inputs: Tensor) -> Tensor:
+        w = {name: self._weight(unit.prefix + name) for name in unit.shapes} | {name: side[name] for name in unit.takes}
+        return self._templates[unit.template](w, *inputs, **{"notes": notes} if takes_notes(unit.template) else {})
 
     def loss(self, batch: Batch, key: object = 0) -> Tensor:
         """The sum of one micro-batch's losses."""
         x = batch.x.to(self.device.where)
+        side = {name: t.to(x.device) for name, t in _side_of(batch).items()}
+
+        def notes_for(i: int) -> Notes:
+            real = real_tokens(batch).to(x.device) if self.units[i].statistics else None
+            return Notes(real, seed=torch.tensor(seed_of(key, i)), takes=tuple(self.units[i].takes))
+
         for i, unit in enumerate(self.units[:-1]):
             reseed(x.device, key, i, batch.number)
-            notes = Notes(real_tokens(batch).to(x.device))
-            run = partial(
-                self._run, unit, **({"notes": notes} if unit.statistics and takes_notes(unit.template) else {})
-            )
+            notes = notes_for(i)
+            run = partial(self._run, unit, dict(side), notes)
             x = checkpoint(run, x, use_reentrant=False) if self._checkpointing and i else run(x)
+            side |= notes.given
             for name, value in notes.statistics.items():
                 totals = self._totals.setdefault(name, {})
                 totals[i] = totals.get(i, 0) + value
-        reseed(x.device, key, len(self.units) - 1, batch.number, 0)
-        return self._run(self.units[-1], x.flatten(0, 1), batch.y.to(x.device).flatten())
+        last, flat = len(self.units) - 1, {name: t.flatten(0, 1) for name, t in side.items()}
+        reseed(x.device, key, last, batch.number, 0)
+        return self._run(self.units[last], flat, notes_for(last), x.flatten(0, 1), batch.y.to(x.device).flatten())
 
     def backward(self, batches: Sequence[Batch], n_targets: int, key: object = 0) -> float:
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.device.where)
-        penalties = {unit.penalty for unit in self.units if unit.penalty}
+        penalties = {penalty for unit in self.units for penalty in unit.penalties}
         for batch in batches:
             loss = self.loss(batch, key) / n_targets
             loss.backward(retain_graph=bool(penalties))  # a penalty needs all the micro-batches' graphs at once

@@ -62,7 +62,7 @@ def _generate(
     generator, tokens = torch.Generator().manual_seed(o.seed), torch.tensor([prompt] * o.num_samples)
     for _ in range(o.max_new_tokens):
         w, (x,) = engine.forward([tokens[:, -context:].contiguous()])
-        logits = model.logits(c, w, x[:, -1])[:, :known].cpu()  # a model's vocabulary may be padded
+        logits = c.logits(w, x[:, -1])[:, :known].cpu()  # a model's vocabulary may be padded
         if o.temperature:
             top, ids = logits.topk(min(o.top_k or known, logits.size(1)))
             chances = ((top - top[:, :1]).double() / o.temperature).softmax(-1)

@@ -53,8 +53,8 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
         if s.state_dir and plan.scratch:
             scratch = Scratch(Path(s.state_dir).expanduser(), plan.scratch // ranks.local_size)
             stack.callback(scratch.close)
-        if train:
-            cpu_adam.kernel()
+        if train and not cpu_adam.kernel() and (scratch or ranks.size > 1):
+            cpu_adam._check_elementwise({u.prefix + name: it for u in units for name, it in u.trained.items()})
         stack.callback(device.close)
         states = state.allocate(units, device, train, scratch, plan.on_disk)
         if origin.folder and (origin.resumed or not s.random_init):

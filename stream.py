@@ -8,22 +8,24 @@
 
 Every micro-batch passes through a unit before the next unit arrives. This file has the two passes and the uploads.
 In engine/, lanes.py has the threads beside compute, waiting.py what forward leaves for backward, gradients.py
-the last two rows of the picture, and statistics.py the losses that blocks add.
+the last two rows of the picture, statistics.py the losses that blocks add, and _sides.py the side tensors.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
 import cpu_adam
 from device import Device, wait
+from engine._sides import Sides
 from engine.gradients import Gradients, Optimize
 from engine.lanes import Lanes
-from engine.records import RING, Batch, Step, real_tokens
+from engine.records import RING, Batch, Step, _side_of, real_tokens
 from engine.statistics import Totals
 from engine.waiting import Waiting
 from layers.unit import Unit, Weights, lowest_trained
@@ -79,7 +81,8 @@ class Engine:
         """Train on the mean loss over `n_targets` targets (of all ranks). The last updates end after this returns."""
 
         def optimize(state: HostState, gradient: Tensor, scale: float) -> None:
-            (update or cpu_adam.update)(state, gradient, scale, adamw, self._threads)
+            with cpu_adam._NoSharedRandomNumbers():
+                (update or cpu_adam.update)(state, gradient, scale, adamw, self._threads)
 
         last = len(self.units) - 1
         if self._lowest > last:
@@ -87,18 +90,19 @@ class Engine:
         weights = self._stream(self.units, [*range(last), *range(last, self._lowest - 1, -1)])
         targets = [self.device.put(batch.y) for batch in batches]
         totals = Totals(self.units, self.device, self._lanes)
-        xs = self._forward_pass(weights, batches, key, totals)
+        sides = [Sides(_side_of(batch), self.device) for batch in batches]
+        xs = self._forward_pass(weights, batches, sides, key, totals)
         totals.penalise()
         keys = [(key, last, batch.number) for batch in batches]
-        total = self._head(next(weights), xs, targets, n_targets, keys)
+        total = self._head(next(weights), xs, targets, sides, n_targets, keys)
         loss = self._lanes.total(total)
-        self._backward_pass(weights, xs, totals, loss, optimize)
+        self._backward_pass(weights, xs, sides, totals, loss, optimize)
         grad_norm = self._gradients.finish(loss, optimize)
         self.figures = totals.figures()
         return Step(loss.result() / n_targets, grad_norm)
 
     def _forward_pass(
-        self, weights: Iterator[Weights], batches: Sequence[Batch], key: object, totals: Totals
+        self, weights: Iterator[Weights], batches: Sequence[Batch], sides: list[Sides], key: object, totals: Totals
     ) -> list[Tensor]:
         """Through every unit but the head. Returns the head's inputs."""
         xs = [self.device.put(batch.x) for batch in batches]
@@ -110,14 +114,19 @@ class Engine:
                 for j, batch in enumerate(batches):
                     keep = self._waiting.keeps_graph(i)
                     its_key = (key, i, batch.number)  # which seeds its dropout
-                    xs[j], tape = self._runner.record(unit, w, xs[j], its_key, keep, real[j], self._roomy)
+                    its_w = w | sides[j].taken_by(unit)
+                    xs[j], tape = self._runner.record(unit, its_w, xs[j], its_key, keep, real[j], self._roomy)
+                    unit._check_notes(tape.statistics)
+                    sides[j].keep_from(unit, tape.statistics, for_backward=i >= self._lowest)
                     totals.add(i, tape.statistics)
                     self._waiting.add(i, tape)
             self._waiting.forward_ended(i)
         self._waiting.turn_around()
         return xs
 
-    def _head(self, w: Weights, xs: list[Tensor], targets: list[Tensor], n_targets: int, keys: list[tuple]) -> Tensor:
+    def _head(
+        self, w: Weights, xs: list[Tensor], targets: list[Tensor], sides: list[Sides], n_targets: int, keys: list[tuple]
+    ) -> Tensor:
         """The loss. Forward and backward go a chunk of tokens at a time, and each x gives way to its gradient."""
         head, where = self.units[-1], self.device.where
         sums = self._gradients.sums(head.name)
@@ -126,25 +135,34 @@ class Engine:
             dy = torch.full((), 1 / n_targets, device=where)
             for j, key in enumerate(keys):
                 dx = self.device.empty(xs[j].shape, xs[j].dtype)  # not x itself, which a kept graph may hold
+                taken, their_sums = self._in_chunks(sides[j].taken_by(head)), self._in_chunks(sides[j].sums(head))
                 for k, (x, y, place) in enumerate(self._chunks(xs[j], targets[j], dx)):
-                    gradient, loss = self._runner.backward(head, w, sums, dy, (*key, k), x, y)
+                    its_w, its_sums = w | next(taken), sums | next(their_sums)
+                    gradient, loss = self._runner.backward(head, its_w, its_sums, dy, (*key, k), x, y)
                     place.copy_(gradient)
                     total += loss
                 xs[j] = dx
         return total
 
     def _backward_pass(
-        self, weights: Iterator[Weights], dys: list[Tensor], totals: Totals, loss: Future, optimize: Optimize
+        self,
+        weights: Iterator[Weights],
+        dys: list[Tensor],
+        sides: list[Sides],
+        totals: Totals,
+        loss: Future,
+        optimize: Optimize,
     ) -> None:
         """From the head down to the lowest unit that trains. Each gradient leaves as soon as it is complete."""
         for i in reversed(range(self._lowest, len(self.units) - 1)):
             self._send(i + 1, loss, optimize)
             next(weights)  # they come back to the slot that the tapes know them by
             tapes = self._waiting.take(i)
-            sums, seeds = self._gradients.sums(self.units[i].name), totals.seeds(i)
-            with self.device.span("compute", "backward", self.units[i].name):
-                for j in range(len(dys)):  # in place, so that each tape is freed as soon as it is used
-                    dys[j] = tapes.pop(0).backward(sums, dys[j], seeds)
+            unit = self.units[i]
+            sums, seeds = self._gradients.sums(unit.name), totals.seeds(i)
+            with self.device.span("compute", "backward", unit.name):
+                for j, side in enumerate(sides):  # in place, so that each tape is freed as soon as it is used
+                    dys[j] = tapes.pop(0).backward(sums | side.sums(unit), dys[j], seeds | side.seeds(unit))
         self._send(self._lowest, loss, optimize)
 
     def _send(self, i: int, loss: Future, optimize: Optimize) -> None:
@@ -157,21 +175,26 @@ class Engine:
         """The sum of all ranks' losses, in one forward pass. `units` may be the same model without dropout."""
         units = units or self.units
         targets = [self.device.put(batch.y) for batch in batches]
-        w, xs = self.forward([batch.x for batch in batches], units)
+        sides = [Sides(_side_of(batch), self.device) for batch in batches]
+        w, xs = self.forward([batch.x for batch in batches], units, sides)
         total = torch.zeros((), dtype=torch.float64, device=self.device.where)
-        for x, y in zip(xs, targets):
-            for chunk in self._chunks(x, y):
-                total += self._runner.forward(units[-1], w, *chunk)
+        for x, y, side in zip(xs, targets, sides):
+            for chunk, taken in zip(self._chunks(x, y), self._in_chunks(side.taken_by(units[-1]))):
+                total += self._runner.forward(units[-1], w | taken, *chunk)
         return self._lanes.total(total).result()
 
-    def forward(self, xs: list[Tensor], units: list[Unit] | None = None) -> tuple[Weights, list[Tensor]]:
+    def forward(
+        self, xs: list[Tensor], units: list[Unit] | None = None, sides: list[Sides] | None = None
+    ) -> tuple[Weights, list[Tensor]]:
         """The last unit's weights and inputs, on the device. The weights last until the engine is next called."""
         units = units or self.units
         xs = [self.device.put(x) for x in xs]
+        sides = sides or [Sides({}, self.device) for _ in xs]
         weights = self._stream(units, range(len(units)))
         for unit, w in zip(units[:-1], weights):
-            for j in range(len(xs)):
-                xs[j] = self._runner.forward(unit, w, xs[j])
+            for j, side in enumerate(sides):
+                xs[j], noted = self._runner._evaluate(unit, w | side.taken_by(unit), xs[j])
+                side.keep_from(unit, noted)
         return next(weights), xs
 
     def drain(self) -> None:
@@ -198,6 +221,9 @@ class Engine:
 
     def _chunks(self, *tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
         return zip(*(t.flatten(0, 1).split(self._chunk) for t in tensors))
+
+    def _in_chunks(self, named: Weights) -> Iterator[Weights]:
+        return (dict(zip(named, chunk)) for chunk in self._chunks(*named.values())) if named else repeat({})
 
     def _stream(self, units: list[Unit], order: Sequence[int]) -> Iterator[Weights]:
         """The units' weights in that order. While the caller computes with one slot, the other is being filled.

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 _TokenWise = Callable[..., tuple[Tensor, ...]]
+_each: Callable[[range], Iterator[int]] = iter  # of a row's tiles; measuring costs needs only two
 
 
 def tiled(f: _TokenWise, tile: int, w: dict[str, Tensor], *xs: Tensor) -> tuple[Tensor, ...]:
@@ -20,7 +21,7 @@ def tiled(f: _TokenWise, tile: int, w: dict[str, Tensor], *xs: Tensor) -> tuple[
 
 def _cuts(x: Tensor, tile: int) -> Iterator[tuple[slice, slice]]:
     length = max(1, tile // x.size(0))
-    return ((slice(None), slice(start, start + length)) for start in range(0, x.size(1), length))
+    return ((slice(None), slice(start, start + length)) for start in _each(range(0, x.size(1), length)))
 
 
 class _Saved(torch.autograd.Function):
@@ -46,6 +47,7 @@ class _Tiled(torch.autograd.Function):
         w, xs = dict(zip(names, tensors)), tensors[len(names) :]
         ctx.call, ctx.random = (f, tile, names), (torch.get_rng_state(), get_device_states(xs[0]))
         ctx.saver = saved.grad_fn
+        ctx.set_materialize_grads(False)
         outputs: list[Tensor] = []
         for cut in _cuts(xs[0], tile):
             ys = f(w, *(x[cut] for x in xs))
@@ -66,7 +68,10 @@ class _Tiled(torch.autograd.Function):
                 leaves = [(t if i < n else t[cut]).detach() for i, t in enumerate(tensors)]
                 for leaf, needed in zip(leaves, ctx.needs_input_grad[4:]):
                     leaf.requires_grad_(needed)
-                torch.autograd.backward(f(dict(zip(names, leaves)), *leaves[n:]), [dy[cut] for dy in dys])
+                pairs = zip(f(dict(zip(names, leaves)), *leaves[n:]), dys)
+                sloped = [(y, dy[cut]) for y, dy in pairs if y.requires_grad and dy is not None]
+                torch.autograd.backward([y for y, _ in sloped], [dy for _, dy in sloped])
+                del pairs, sloped
                 for i, leaf in enumerate(leaves):
                     if leaf.grad is not None:
                         if i not in sums:

@@ -182,10 +182,20 @@ class Needs:
         remembered = [costs.remembered + roomy * costs.remembered_if_roomy for costs in self.blocks]
         return [self.inputs + self._micro_batches * more for more in remembered]
 
+    def _side_bytes(self) -> int:
+        """They stay for the whole step. Those that a unit gives have a gradient in fp32."""
+        given = {name: side for unit in self.units for name, side in unit.gives.items()}
+        sides = {name: side for unit in self.units for name, side in unit.takes.items()} | given
+        widths = [
+            math.prod(side.shape) * ((side.dtype or self.s.torch_dtype).itemsize + 4 * (name in given))
+            for name, side in sides.items()
+        ]
+        return self._micro_batches * self._load.tokens * sum(widths)
+
     def fixed_on_device(self, roomy: bool, keeping: bool) -> dict[str, int]:
         e, ids = self._load.itemsize, _TOKEN_BYTES * self._micro_batches * self._load.tokens
         head = self.units[-1].costs(self._load._replace(tokens=self.chunk))
-        slots = {"weight slots": 2 * e * self._slot}
+        slots = {"weight slots": 2 * e * self._slot, "side tensors": self._side_bytes()}
         in_forward = max(costs.forward_scratch for costs in (*self._costs, head))
         if not self.s.trains:
             return slots | {"working": in_forward + 2 * ids}

@@ -228,10 +228,8 @@ def for_run(c: GPT, s: Settings) -> GPT:
     if s.on_gpu and c.head_dim % 8:
         raise Refusal(f"the GPU's fused attention needs a head size that is a multiple of 8, not {c.head_dim}")
     too_wide = s.batch_size * s.block_size * c.widest >= 2**31
-    windows = tuple(window if window < s.block_size else 0 for window in c.windows)  # one that sees all is none
-    c = replace(
-        c, dropout=s.dropout, tile=s.tile_size if s.block_size > s.tile_size or too_wide else 0, windows=windows
-    )
+    tile = s.tile_size if s.block_size > s.tile_size or too_wide else 0
+    c = replace(c, dropout=s.dropout, tile=tile, row_length=s.block_size)
     if s.lora_rank and not c.tuning.rank:
         c = replace(c, tuning=replace(adapters_of(s), frozen=c.tuning.frozen))
     if isinstance(c, Mixture):

@@ -20,7 +20,7 @@ from engine.statistics import _penalised
 from layers import kernels
 from layers.attention import attend
 from layers.notes import Statistics
-from layers.unit import Unit, Weights, lowest_trained
+from layers.unit import Side, Unit, Weights, lowest_trained
 from refusal import Refusal
 from replay import Runner, reseed
 from state import Layout
@@ -72,8 +72,8 @@ def _checks(c: model.GPT, device: Device, runner: Runner, plan: Plan, trains: bo
     yield _Check("the product that adds into an fp32 sum", "--compile=False", partial(_fp32_sum, device), 1e-3)
     first_kept = len(units) - 1 - plan.keep
     blocks = range(max(1, lowest_trained(units)), len(units) - 1)
-    kinds = {(units[i].template, units[i].frozen, i >= first_kept): i for i in reversed(blocks) if units[i].compilable}
-    for (_, _, keep), i in kinds.items():
+    kinds = {(units[i]._kind, i >= first_kept): i for i in reversed(blocks) if units[i].compilable}
+    for (_, keep), i in kinds.items():
         errors = partial(_block, c.n_embd, units, units[i], device, runner, plan, keep)
         yield _Check(f"the compiled {units[i].name}", "--compile=False", errors, _BLOCK_LIMIT)
 
@@ -164,11 +164,14 @@ def _block(
     w, layout = _random_weights(unit, device), Layout(unit.trained, device.ranks.size)
     sums = layout.bind(device.empty(layout.size, torch.float32).zero_())
     x = device.empty((*plan.micro_batch, width), device.dtype).normal_(0, 0.1)
-    cut = (slice(None), slice(None)) if _draws_random_numbers(unit, w, x[:1, :8]) else (slice(-1, None), slice(_TOKENS))
+    sides = {name: _random_side(x, side) for name, side in (unit.takes | unit.gives).items()}
+    w |= {name: sides[name] for name in unit.takes}
+    whole = bool(sides) or _draws_random_numbers(unit, w, x[:1, :8])
+    cut = (slice(None), slice(None)) if whole else (slice(-1, None), slice(_TOKENS))
     dy, real = torch.zeros_like(x), torch.zeros_like(x[..., 0], dtype=torch.bool)
     dy[cut].normal_()
     real[cut] = True
-    seeds = _seeds(units, unit, device)
+    seeds = _seeds(units, unit, device) | {name: sides[name] for name in unit.gives if sides[name].is_floating_point()}
 
     noting = any(other.statistics for other in units)
     y, tape = runner.record(unit, w, x, ("self-check",), keep, real if noting else None, plan.roomy)
@@ -186,11 +189,17 @@ def _block(
     return {name: float(error) for name, error in errors.items()}
 
 
+def _random_side(x: Tensor, side: Side) -> Tensor:
+    values = x.new_zeros(*x.shape[:2], *side.shape, dtype=side.dtype)
+    return values.normal_() if values.is_floating_point() else values
+
+
 def _draws_random_numbers(unit: Unit, w: Weights, x: Tensor) -> bool:
     """Those depend on the input's shape, so both sides must then get the whole micro-batch."""
     state = torch.cuda.get_rng_state if x.is_cuda else torch.get_rng_state
+    reseed(x.device, "self-check")
     before = state()
-    Runner().forward(unit, w, x)
+    Runner().record(unit, w, x, ("self-check",), keep=False)
     return not torch.equal(before, state())
 
 

@@ -12,6 +12,7 @@ from device import Device, wait
 from engine.lanes import Lanes
 from layers.notes import Statistics
 from model import Unit
+from refusal import Refusal
 
 
 def _penalised(units: list[Unit], totals: Statistics) -> tuple[Statistics, Statistics]:
@@ -19,7 +20,7 @@ def _penalised(units: list[Unit], totals: Statistics) -> tuple[Statistics, Stati
     leaves = {name: total.detach().requires_grad_() for name, total in totals.items()}
     all_figures: Statistics = {}
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        for penalty in dict.fromkeys(unit.penalty for unit in units if unit.penalty):
+        for penalty in dict.fromkeys(penalty for unit in units for penalty in unit.penalties):
             loss, figures = penalty(leaves)
             all_figures |= {name: value.detach() for name, value in figures.items()}
             if loss is not None:
@@ -32,6 +33,8 @@ class Totals:
 
     def __init__(self, units: list[Unit], device: Device, lanes: Lanes) -> None:
         self._units, self._device, self._lanes = units, device, lanes
+        if units[-1].statistics or units[-1].penalties:
+            raise Refusal("the head cannot have statistics or a penalty; add the term to its loss")
         self._owners: dict[str, list[int]] = {}  # the units that note each statistic, which are its total's rows
         for i, unit in enumerate(units):
             for name in unit.statistics:

@@ -17,6 +17,8 @@ from engine.lanes import Lanes
 from layers.unit import Unit, lowest_trained
 from replay import Tape
 
+_MARGIN = 0.05  # of the kept graphs' size, which the plan leaves free beside them
+
 
 class Waiting:
     def __init__(
@@ -31,16 +33,17 @@ class Waiting:
         self._on_host: dict[int, list[Tensor]] = {}
         self._leaving: tuple[list[Tensor], Future] | None = None
         self._returning: Future | None = None
-        self._kept_bytes = 0
+        self._kept_bytes = self._last_kept = 0
 
     def keeps_graph(self, i: int) -> bool:
-        """For unit i's next micro-batch. A template may hold more than it has stated, so the bytes are counted."""
-        return i >= self._first_kept and self._kept_bytes < self._keep_bytes
+        """For unit i's next micro-batch. The plan has only estimated what a graph holds, so the bytes are counted."""
+        return i >= self._first_kept and self._kept_bytes + self._last_kept < (1 + _MARGIN) * self._keep_bytes
 
     def add(self, i: int, tape: Tape) -> None:
         if i >= self._lowest:
             self._tapes.setdefault(i, []).append(tape)
             self._kept_bytes += tape.kept_bytes
+            self._last_kept = tape.kept_bytes or self._last_kept
 
     def forward_ended(self, i: int) -> None:
         """Unit i's inputs leave for the host while the next unit runs."""
@@ -58,6 +61,7 @@ class Waiting:
 
     def turn_around(self) -> None:
         """Between the passes."""
+        self._last_kept = 0
         self._free_what_has_left()
         self._fetch(len(self._units) - 2)
 

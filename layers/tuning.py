@@ -1,6 +1,6 @@
 """Training less than all of a model: frozen tensors, and low-rank adapters (LoRA) beside frozen matrices.
 
-An adapter is two small trained tensors, A (rank, in) and B (out, rank). model.linear adds x·Aᵀ·Bᵀ where they exist.
+An adapter is two small trained tensors, A (rank, in) and B (out, rank). `linear` adds x·Aᵀ·Bᵀ where they exist.
 """
 
 import inspect
@@ -11,13 +11,22 @@ from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from layers._measure import Measured
 from layers.costs import Costs, Load
 from layers.notes import Notes
 from layers.unit import Shapes, Unit, Weights, lowest_trained
 
 A, B = ".lora_A.weight", ".lora_B.weight"
+
+
+def linear(w: Weights, name: str, x: Tensor) -> Tensor:
+    y = F.linear(x, w[f"{name}.weight"])  # given the bias too, this would be compiled again for every shape
+    if name + A in w:
+        y = y + F.linear(F.linear(x, w[name + A]), w[name + B])
+    return y + w[f"{name}.bias"] if f"{name}.bias" in w else y
 
 
 @dataclass(frozen=True)
@@ -81,11 +90,14 @@ def _init(others: Callable[..., Tensor], adapters: Shapes, name: str, n: int, ge
 
 def _costs(unit: Unit, forward_only: bool, load: Load) -> Costs:
     """The unit's own costs, with its adapters, and without the gradients of what is frozen."""
-    own = unit.costs(load)
+    measured = isinstance(unit.costs, Measured)  # then from the template as it now is, adapters and all
+    own = replace(unit.costs, unit=unit)(load) if isinstance(unit.costs, Measured) else unit.costs(load)
     if forward_only:
         forward = ("products", "experts", "attention", "forward_scratch", "forward_traffic", "forward_launches")
         without_backward = 2 * (own.products + own.experts + own.attention)
         return Costs(**{name: getattr(own, name) for name in forward}, spared=without_backward)
+    if measured:
+        return own
     adapters = {name: shape for name, shape in unit.shapes.items() if name.endswith((A, B))}
     sizes = {name: math.prod(shape) for name, shape in unit.shapes.items() if name not in adapters}
 

@@ -1,16 +1,25 @@
 """What the engine streams: a table of named shapes, and a template that computes with tensors of those shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from layers.costs import Costs, Load
 from layers.notes import Penalty
+from refusal import Refusal
 
 Weights = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
+
+
+class Side(NamedTuple):
+    """A side tensor, as one token has it."""
+
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None  # None: that of the weights
 
 
 @dataclass(frozen=True)
@@ -21,11 +30,43 @@ class Unit:
     init: Callable[[str, int, torch.Generator], Tensor]  # n initial values for the named tensor
     prefix: str = ""  # what a checkpoint puts before the names in `shapes`
     compilable: bool = True
-    costs: Callable[[Load], Costs] = lambda load: Costs()
+    costs: Callable[[Load], Costs] = lambda load: Costs()  # in a GPT, they are measured unless they are stated
     statistics: Shapes = field(default_factory=dict)  # what the template puts in its notes,
     penalty: Penalty | None = None  # and the loss that comes of their totals
     pieces: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for a stack that files may hold in slices
     frozen: frozenset[str] = frozenset()  # the tensors that never change
+    gives: dict[str, Side] = field(default_factory=dict)  # what it leaves for later units, through its notes
+    takes: dict[str, Side] = field(default_factory=dict)  # of those, and of what a batch carries
+    added_penalties: tuple[Penalty, ...] = ()
+
+    def with_penalty(self, statistics: Shapes, penalty: Penalty) -> "Unit":
+        """Beside any that it has. Units that have the same function share one penalty."""
+        return replace(self, statistics=self.statistics | statistics, added_penalties=(*self.added_penalties, penalty))
+
+    @property
+    def penalties(self) -> list[Penalty]:
+        return [*filter(None, [self.penalty]), *(self.added_penalties if self.statistics else ())]
+
+    def _check_notes(self, noted: Collection[str]) -> None:
+        """`noted` has the names of what its template has noted and given."""
+        declared = self.statistics.keys() | self.gives.keys()
+        if unknown := sorted({*noted} - declared):
+            raise Refusal(f"{self.name} notes or gives {unknown[0]}, but its unit does not declare that")
+        if absent := sorted(declared - {*noted}):
+            raise Refusal(f"{self.name} declares {absent[0]}, but its template never notes or gives that")
+
+    @property
+    def _kind(self) -> tuple:
+        """Units of one kind cost the same, and are compiled once."""
+        return (
+            self.template,
+            self.frozen,
+            *self.shapes.items(),
+            *self.takes.items(),
+            None,
+            *self.gives.items(),
+            *self.statistics,
+        )
 
     @property
     def named(self) -> Shapes:
@@ -55,6 +96,6 @@ def lowest_trained(units: list[Unit]) -> int:
 def costs_of(units: list[Unit], load: Load) -> list[Costs]:
     """Each unit's, worked out once for all that are alike."""
     lowest = lowest_trained(units)
-    kinds = [(unit.template, unit.frozen, i < lowest, *unit.shapes.values()) for i, unit in enumerate(units)]
+    kinds = [(unit._kind, i < lowest) for i, unit in enumerate(units)]
     by_kind = {kind: unit.costs(load) for kind, unit in dict(zip(kinds, units)).items()}
     return [by_kind[kind] for kind in kinds]

@@ -48,6 +48,7 @@ def find_origin(
         if s.random_init:
             folder.leave_out_all_but_text()
         origin = Origin(replace(folder.shape, **forks.chosen(s)), folder)
+    forks._check_names(origin.shape)
     if origin.folder and not s.eval_only:
         families.check_trainable(origin.folder.config, origin.folder.name, s.block_size)
     return replace(origin, shape=for_run(choice.tuned(s, origin.shape, origin.folder), s), ragged=meta.conversations)
@@ -72,7 +73,8 @@ def _check_continues(s: Settings, given: dict[str, Any], folder: checkpoint.Fold
     wanted = {name: given[name] for name in SHAPE if given.get(name) is not None and s.init_from == "resume"}
     wanted |= forks.chosen(s)
     if s.init_from == "scratch":
-        wanted = vars(new_model(s, vocabulary))
+        new = new_model(s, vocabulary)
+        wanted = {"__class__": type(new), **vars(new)}
     for name, value in wanted.items():
         if (has := getattr(folder.shape, name)) != value:
             raise Refusal(f"the checkpoint {folder.name} has {name}={has}, but the settings say {value}; {WAY_OUT}")

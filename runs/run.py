@@ -78,5 +78,12 @@ _units = cache(model.units)
 
 @cache
 def row_flop(shape: model.GPT, length: int) -> float:
-    """Model FLOP of forward and backward, for a row of that many tokens."""
+    """Model FLOP of forward and backward, for a row of that many tokens.
+
+    Measuring takes time, so a row that is shorter than the run's longest goes by a line through two lengths.
+    """
+    long, short = shape.row_length, max(1, shape.row_length // 4)
+    if length < long and length != short:
+        at_short, at_long = row_flop(shape, short) / short, row_flop(shape, long) / long  # for each token
+        return length * (at_short + (at_long - at_short) * (length - short) / (long - short))
     return sum(costs.model_flop for costs in costs_of(_units(shape), Load(length, length)))

@@ -16,18 +16,28 @@ def _parameters(function):
     names = [p.arg + "=" * (i >= len(positional) - len(a.defaults)) for i, p in enumerate(positional)]
     if a.kwonlyargs:
         names += ["*", *(p.arg + "=" * bool(default) for p, default in zip(a.kwonlyargs, a.kw_defaults))]
-    return " ".join(name for name in names if name != "self")
+    return " ".join(name for name in names if name not in ("self", "cls"))
+
+
+def _fields(node):
+    """Of a dataclass or a NamedTuple, as `_parameters` has them."""
+    bases = [ast.unparse(base) for base in node.bases]
+    if not node.decorator_list and bases != ["NamedTuple"]:
+        return None
+    annotated = [f for f in node.body if isinstance(f, ast.AnnAssign) and "ClassVar" not in ast.unparse(f.annotation)]
+    fields = ["*" if f.target.id == "_" else f.target.id + "=" * bool(f.value) for f in annotated]
+    inherits_fields = bases not in ([], ["NamedTuple"])
+    return " ".join(["*"] * inherits_fields + fields) if fields else None
 
 
 def _public(body, prefix=""):
     for node in body:
         if isinstance(node, ast.FunctionDef) and (node.name == "__init__" or not node.name.startswith("_")):
-            is_property = any(getattr(d, "id", "") == "property" for d in node.decorator_list)
-            yield prefix + node.name, None if is_property else _parameters(node)
+            decorators = [ast.unparse(decorator) for decorator in node.decorator_list]
+            has_no_signature = any(word in d for d in decorators for word in ("property", "setter", "custom_op"))
+            yield prefix + node.name, None if has_no_signature else _parameters(node)
         elif isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
-            fields = [f.target.id + "=" * bool(f.value) for f in node.body if isinstance(f, ast.AnnAssign)]
-            inherits_fields = any(getattr(base, "id", "NamedTuple") != "NamedTuple" for base in node.bases)
-            yield node.name, " ".join(["*"] * inherits_fields + fields) if fields else None
+            yield node.name, _fields(node)
             yield from _public(node.body, f"{node.name}.")
         elif isinstance(node, ast.Assign) and not prefix:
             names = (name.id for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name))

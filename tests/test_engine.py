@@ -94,7 +94,7 @@ def test_tiles_replay_their_dropout_masks(monkeypatch):
     with engine_of(MODELS["tiles and dropout"]) as engine:
         resident = Resident(engine.units, tensors(engine.states), engine.device)
         _, grads = streamed_gradients(engine, *batches_of(0))
-    monkeypatch.setattr(model, "tiled", plainly)
+    monkeypatch.setattr("layers._assembly.tiled", plainly)
     resident.backward(*batches_of(0))
     assert_near(grads, {name: p.grad for name, p in resident.weights.items()}, 2e-6)
 

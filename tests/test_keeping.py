@@ -19,6 +19,7 @@ from configure.plan import Planner
 from device import Device
 from disk import Scratch
 from layers import kernels
+from model import GPT
 from ranks import Ranks
 from startup import find_origin
 
@@ -90,13 +91,16 @@ def plan_of(*words):
     return s, c, Planner(s, Ranks()).plan(s, c)
 
 
-def test_a_template_that_holds_more_than_it_states_stays_within_the_plan(monkeypatch):
+class Greedy(GPT):
+    def drop(self, x):
+        return x.repeat(1, 1, 8).tanh()[..., : self.n_embd]
+
+
+def test_a_template_that_holds_more_than_was_planned_stays_within_the_plan():
     s, c, plan = plan_of("--device=cpu", "--n_layer=12", "--gradient_accumulation_steps=4", "--batch_size=2")
     honest = trace_step(s, c, plan).peak
-    monkeypatch.setattr("model.dropout", lambda c, x: x.repeat(1, 1, 8).tanh()[..., : c.n_embd])
-    assert (
-        plan.keep == 12 and honest <= tensor_bytes(plan) and trace_step(s, c, plan).peak < 1.2 * honest
-    )  # unchecked: 2
+    assert plan.keep == 12 and honest <= tensor_bytes(plan)
+    assert trace_step(s, Greedy(**vars(c)), plan).peak < 1.2 * honest  # unchecked: 2
 
 
 @pytest.mark.parametrize("config", ["gpt7b", "gpt7b_512k"])
@@ -122,7 +126,8 @@ def test_evaluation_plans_only_for_what_it_holds():
 
 
 LAYERS = [
-    "refusal configure.machine configure._gpu tiles layers engine.records engine._grouping engine.compiler runs.terminal",
+    "refusal configure.machine configure._gpu tiles layers "
+    "engine.records engine._grouping engine.compiler runs.terminal",
     "configure.options ranks hub model",
     "zoo families configure.forks configure.rates configure._cards configure.settings device replay",
     "disk state",

@@ -9,14 +9,16 @@ import pytest
 import torch
 import transformers
 from helpers import ROOT, SMALL, finish, flags, log, run, saved, start
+from test_runs_meeting import tensor_files
 
 import gradcheck
 import replay
+from benchmarks import published
 from data import loader
 from refusal import Refusal
 
 DIFFS = re.findall(r"```diff\n--- (\S+)\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.DOTALL)
-SETTING, FIGURE, MLP, LION, Z_LOSS, AUXILIARY, *FAMILY = DIFFS
+SETTING, FIGURE, GEMMA, BUILDING_GEMMA, VALUE_RESIDUALS, MUON, Z_LOSS, AUXILIARY, *FAMILY = DIFFS
 
 
 def fork(*diffs):
@@ -37,12 +39,28 @@ def in_fork(script, *words):
     return out
 
 
-def test_a_different_mlp_in_every_second_block(tokens):
-    fork(MLP)
-    assert "37 gradients agree" in in_fork("gradcheck.py", "--device=cpu")  # 39, less two gates
-    in_fork("train.py", *flags(**SMALL, dataset=tokens))
-    index = Path("out/latest/model.safetensors.index.json").read_text()
-    assert "0.mlp.gate_proj" in index and "1.mlp.gate_proj" not in index
+@pytest.mark.parametrize(
+    ("diffs", "gradients"),
+    [([GEMMA, BUILDING_GEMMA], 47), ([VALUE_RESIDUALS], 39), ([MUON], 39)],
+    ids=["Gemma", "value residuals", "Muon"],
+)
+def test_a_recipe_equals_autograd_in_every_way_and_resumes_exactly(diffs, gradients, tokens):
+    fork(*diffs)
+    usual = flags(**SMALL | dict(n_layer=3), dataset=tokens)
+    commands = [
+        ["gradcheck", "--device=cpu"],
+        ["train", *usual, "--out_dir=whole"],
+        ["train", *usual, "--max_iters=3", "--recompute=all"],
+        ["train", "--init_from=resume", "--max_iters=6"],
+        ["sample", "--tokenizer=bytes", "--max_new_tokens=2"],
+    ]
+    script = "import gradcheck, sample, train\n" + "".join(f"{name}.main({words})\n" for name, *words in commands)
+    Path("fork/all.py").write_text(script)
+    assert f"{gradients} gradients agree with autograd when kept, recomputed and tiled" in in_fork("all.py")
+    assert log() == log("whole") != run(tokens, "plain", n_layer=3) and tensor_files("out") == tensor_files("whole")
+    if GEMMA in diffs:
+        with pytest.raises(Refusal, match="a fork whose model is the class Gemma"):
+            run(tokens, "other", init_from="out/latest")
 
 
 def test_a_new_setting_survives_resuming_and_sampling_and_a_figure_takes_a_line(tokens):
@@ -64,7 +82,7 @@ def test_an_auxiliary_loss_from_a_block(tokens):
     assert in_fork("gradcheck.py", "--device=cpu").startswith("ok")
     in_fork("train.py", *flags(**SMALL, dataset=tokens))
     run(tokens, "plain")
-    assert log(key="attention_size")[0] > 0 and log(key="loss")[0] == log("plain", "loss")[0]
+    assert log(key="stream_size")[0] > 0 and log(key="loss")[0] == log("plain", "loss")[0]
     assert log(key="grad_norm")[0] != pytest.approx(log("plain", "grad_norm")[0], rel=1e-4)
 
 
@@ -80,16 +98,30 @@ def test_a_new_family(tokens):
     assert type(transformers.AutoModelForCausalLM.from_pretrained("out/latest")) is type(theirs)
 
 
-def test_lion(tokens):
-    fork(LION)
-    once = dict(decay_lr=False, learning_rate=0.01, weight_decay=0, grad_clip=0, max_iters=1)
+def test_muon_equals_torchs_own_and_is_refused_where_tensors_are_cut_up(tokens):
+    """torch's takes its Newton-Schulz steps in bfloat16."""
+    fork(MUON)
+    once = dict(decay_lr=False, learning_rate=0.01, grad_clip=0, max_iters=1)
     run(tokens, "start", **once | dict(max_iters=0))
+    run(tokens, "adam", **once)
     in_fork("train.py", *flags(**SMALL | once, dataset=tokens))
-    before, after = saved("start/latest"), saved("out/latest")
-    for name in (name.removesuffix(" m") for name in after if name.endswith(" m")):
-        expected = before[f"{name} weight"] - 0.01 * after[f"{name} m"].sign()
-        torch.testing.assert_close(after[f"{name} weight"], expected, rtol=0, atol=1e-7)
-        assert after[f"{name} m"].any() and not after[f"{name} v"].any()
+    before, adam, after = saved("start/latest"), saved("adam/latest"), saved("out/latest")
+    for name in (name.removesuffix(" m") for name in after if name.endswith("proj.weight m")):
+        weight = before[f"{name} weight"].clone().requires_grad_()
+        weight.grad = adam[f"{name} m"] / 0.1
+        torch.optim.Muon([weight], lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw").step()
+        assert (after[f"{name} weight"] - weight).norm() < 0.1 * (weight - before[f"{name} weight"]).norm()
+    words = flags(**SMALL | once, dataset=tokens, state_dir="scratch", out_dir="cut")
+    code, _, err = finish(start(Path("fork/train.py").absolute(), *words))
+    assert code == 1 and "the optimizer needs all of model.layers.0.self_attn.q_proj.weight at once" in err
+
+
+@pytest.mark.parametrize("field", ["beta2", "bias", "taps", "loss"])
+def test_a_field_whose_name_is_taken_is_refused(field):
+    fork(("model.py", SETTING[1].split("@@")[0].replace("logit_cap", field)))
+    shape = published.stand_in("Qwen/Qwen3.5-27B", Path("shape"))
+    code, _, err = finish(start(Path("fork/train.py").absolute(), *shape, "--dry_run"))
+    assert code == 1 and err.startswith(f"error: the model's field {field} has the name of")
 
 
 def test_an_extra_loss_term(tokens):

@@ -36,8 +36,11 @@ def check_signature(found, released):
         positional.insert(0, "self")
     names = [word.rstrip("=") for word in positional]
     assert list(signature.parameters)[: len(names)] == names
-    signature.bind(*names, **{word.rstrip("="): None for word in keywords})
-    signature.bind(**{word: None for word in positional + keywords if not word.endswith("=")})
+    bind = (
+        signature.bind_partial if released.startswith("*") and inspect.isclass(found) else signature.bind
+    )  # its base has the rest
+    bind(*names, **{word.rstrip("="): None for word in keywords})
+    bind(**{word: None for word in positional + keywords if not word.endswith("=")})
 
 
 @pytest.mark.parametrize("module", RELEASED)

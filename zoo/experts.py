@@ -4,7 +4,7 @@ B rows, T positions, C width, E experts, k chosen for each token, I an expert's 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -37,6 +37,11 @@ class Mixture(GPT):
     router_loss: float = 0.0  # the balance loss's coefficient, which belongs to the run
     balance_each_layer: bool = False  # and so does this
 
+    def block(self, layer: int) -> Unit:
+        unit = super().block(layer)
+        routes = any(".experts." in name for name in unit.shapes)
+        return with_routing(self, unit) if routes else unit
+
     @property
     def widest(self) -> int:
         return max(super().widest, self.n_active * max(2 * self.expert_width, self.n_embd))
@@ -53,7 +58,7 @@ def read_sizes(config: dict[str, Any], width_key: str) -> dict[str, Any]:
 def second_half(
     c: Mixture, w: Weights, x: Tensor, mixed: Tensor, notes: Notes | None, out_proj: str, router: str, mix: Mix
 ) -> Tensor:
-    """A block from its output projection on. `mixed` is what attention has made."""
+    """For a fork with a block of its own: from the output projection on. `mixed` is what attention has made."""
 
     def before_experts(w: Weights, x: Tensor, mixed: Tensor) -> Any:
         x = x + model.dropout(c, model.linear(w, out_proj, mixed))
@@ -72,10 +77,8 @@ def _route(c: Mixture, logits: Tensor, notes: Notes) -> Tensor:  # (B, T, E) -> 
     # A compiled recompute may round a near tie the other way, so backward is told what forward chose.
     (picks,) = notes.remember("picks", lambda: (logits.detach().topk(c.n_active).indices,))
     if notes.real is not None:
-        real = notes.real[..., None].float()
-        chosen = torch.zeros_like(logits, dtype=torch.float32).scatter(2, picks, 1.0)
-        notes.statistics["picks"] = (chosen * real).sum((0, 1))
-        notes.statistics["chances"] = (logits.float().softmax(-1) * real).sum((0, 1))
+        notes.note("picks", torch.zeros_like(logits, dtype=torch.float32).scatter(2, picks, 1.0))
+        notes.note("chances", logits.float().softmax(-1))
     return picks
 
 
@@ -93,7 +96,7 @@ def _balance(c: Mixture, totals: Statistics) -> tuple[Tensor | None, Statistics]
 
 def with_routing(c: Mixture, unit: Unit) -> Unit:
     statistics: Shapes = {"picks": (c.n_experts,), "chances": (c.n_experts,)}
-    return replace(unit, statistics=statistics, penalty=model.bound(_balance, c))
+    return unit.with_penalty(statistics, model.bound(_balance, c))
 
 
 def swiglu(c: Mixture, w: Weights, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
@@ -112,6 +115,9 @@ def swiglu_shapes(c: Mixture) -> Shapes:
         "mlp.experts.gate_up_proj": (E, 2 * width, C),
         "mlp.experts.down_proj": (E, C, width),
     }
+
+
+# What follows is for a fork that states its costs.
 
 
 def layer_costs(c: Mixture, load: Load, hidden_arrays: int = 5) -> Costs:

@@ -16,7 +16,7 @@ class Groups:
 
     def __init__(self, picks: Tensor, n_experts: int) -> None:
         self._shape = picks.shape
-        self._experts, self._order = picks.flatten().sort(stable=True)
+        self._experts, self._order = _sorted(picks.flatten())
         everyone = torch.arange(n_experts, device=picks.device)
         self._ends = torch.searchsorted(self._experts, everyone, right=True, out_int32=True)
         places = torch.arange(picks.numel(), device=picks.device)
@@ -117,6 +117,18 @@ def _by_groups(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:  # (NÂ·k, in), (NÂ
     if not _has_kernel(a, a.size(1), b.size(1)):
         return torch.stack([left.T @ right for left, right in zip(_cut(a, ends), _cut(b, ends))])
     return F.grouped_mm(a.contiguous().T, b.contiguous(), offs=ends).contiguous()
+
+
+@torch.library.custom_op("nanomega::sorted", mutates_args=())
+def _sorted(values: Tensor) -> tuple[Tensor, Tensor]:
+    """An operator of its own, or the compiler would make one graph for fewer than 32,767 values and one for more."""
+    ordered, order = values.sort(stable=True)
+    return ordered, order
+
+
+@_sorted.register_fake
+def _(values: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(values), torch.empty_like(values)
 
 
 @_by_rows.register_fake

@@ -1,17 +1,13 @@
 """Mistral 3 (ministral3: Ministral 3, Devstral 2, Medium 3.5): Llama with YaRN, and queries that grow with position."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-import model
-from layers.attention import attend
 from layers.notes import Notes
-from model import GPT, Unit, Weights
+from model import GPT, Weights
 from refusal import Refusal
-from tiles import tiled
 from zoo import configs
 
 _DEFAULTS = {"head_dim": 128, "rms_norm_eps": 1e-5, "pad_token_id": 11, "sliding_window": None}  # as in transformers
@@ -22,20 +18,10 @@ class Mistral3(GPT):
     query_growth: float = 0.0
     original_context: int = 1
 
-    def block(self, layer: int) -> Unit:
-        return replace(super().block(layer), template=model.bound(_block, self, self.window_of(layer)))
-
-
-def _before_attention(c: Mistral3, w: Weights, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-    q, k, v = model.before_attention(c, w, x, positions)
-    scale = 1 + c.query_growth * (positions // c.original_context).log1p()  # (1, T)
-    return q * scale[..., None, None].to(q.dtype), k, v
-
-
-def _block(c: Mistral3, window: int, w: Weights, x: Tensor, notes: Notes | None = None) -> Tensor:
-    q, k, v = tiled(partial(_before_attention, c), c.tile, w, x, model.positions_of(x))
-    attended = attend(q, k, v, window, long=c.tile > 0, notes=notes)
-    return tiled(partial(model.after_attention, c), c.tile, w, x, attended)[0]
+    def qkv(self, w: Weights, x: Tensor, notes: Notes) -> tuple[Tensor, ...]:
+        q, k, v = super().qkv(w, x, notes)
+        scale = 1 + self.query_growth * (notes.positions // self.original_context).log1p()  # (1, T)
+        return q * scale[..., None, None].to(q.dtype), k, v
 
 
 def read(config: dict[str, Any]) -> Mistral3:

@@ -3,7 +3,6 @@
 Its norms scale by 1 + w. B rows, T positions, C width; the delta net has G key heads and H value heads.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -14,8 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import model
-from layers import costs, rotary
-from layers.attention import attend
+from layers import rotary
 from layers.costs import Costs, Load
 from layers.notes import Notes
 from model import GPT, Shapes, Unit, Weights, linear
@@ -46,13 +44,33 @@ class Qwen35(GPT):
 
     length_multiple: ClassVar[int] = CHUNK
 
+    def attention(self, w: Weights, x: Tensor, notes: Notes) -> Tensor:
+        if "linear_attn.A_log" not in w:
+            return super().attention(w, x, notes)
+        return linear(w, _DELTA_OUT, notes.across(_before_delta, partial(_delta_net, self), w, x))
+
+    def qkv(self, w: Weights, x: Tensor, notes: Notes) -> tuple[Tensor, ...]:
+        """With a gate for attention's output."""
+        q, gate = linear(w, "self_attn.q_proj", x).unflatten(-1, (-1, 2, self.head_dim)).unbind(-2)
+        k, v = (linear(w, f"self_attn.{p}_proj", x).unflatten(-1, (-1, self.head_dim)) for p in "kv")
+        q, k = self.norm(w, "self_attn.q_norm", q), self.norm(w, "self_attn.k_norm", k)
+        cos, sin = rotary.table(
+            notes.positions, self.rotary_size, self.rope_theta, self.rope_type, self.rope_scaling, x.dtype
+        )
+        return rotary.rotate(q, cos, sin), rotary.rotate(k, cos, sin), v, gate.sigmoid().flatten(2)
+
+    def attend(self, w: Weights, qkv: tuple[Tensor, ...], notes: Notes) -> Tensor:
+        return super().attend(w, qkv[:3], notes) * qkv[3]
+
+    def shapes(self, layer: int) -> Shapes:
+        mixing = _attention_shapes(self) if layer in self.attention_layers else _delta_shapes(self)
+        return mixing | self.feed_forward_shapes()
+
     def block(self, layer: int) -> Unit:
-        attends = layer in self.attention_layers
-        shapes = (_attention_shapes if attends else _delta_shapes)(self) | self.feed_forward_shapes()
-        parts = (_before_attention_costs, _attention_costs) if attends else (_before_delta_costs, _delta_costs)
-        mixed = self.n_head * self.head_dim if attends else self.value_heads * self.value_size
-        after = partial(type(self).second_half_costs, mixed=mixed)
-        return model.block_unit(self, layer, shapes, model.bound(_block, self, attends), *parts, after)
+        unit = super().block(layer)
+        if type(self).second_half in (Qwen35.second_half, Qwen35Moe.second_half):
+            return unit
+        return replace(unit, template=model.bound(_with_own_second_half, self, layer in self.attention_layers))
 
     def second_half(self, w: Weights, x: Tensor, mixed: Tensor, out_proj: str, notes: Notes | None) -> Tensor:
         return tiled(partial(model.after_attention, self, out_proj=out_proj), self.tile, w, x, mixed)[0]
@@ -71,7 +89,7 @@ class Qwen35(GPT):
             return torch.empty(n).uniform_(0.01, 16, generator=generator).log()
         if name.endswith(("dt_bias", "linear_attn.norm.weight")):
             return torch.ones(n)
-        if name.endswith("norm.weight"):
+        if name.endswith("norm.weight") or name in model._scales(self):
             return torch.zeros(n)
         return super().init(name.replace(_DELTA_OUT, _ATTENTION_OUT), n, generator)
 
@@ -91,7 +109,11 @@ class Qwen35Moe(Qwen35, experts.Mixture):
     """n_hidden is the width of the shared expert, which every token passes through."""
 
     def block(self, layer: int) -> Unit:
-        return replace(experts.with_routing(self, super().block(layer)), pieces=experts.SWIGLU_PIECES)
+        return replace(super().block(layer), pieces=experts.SWIGLU_PIECES)
+
+    def mlp(self, w: Weights, x: Tensor, notes: Notes) -> Tensor:
+        logits = linear(w, "mlp.gate", x)
+        return _experts(self, w, x, logits, experts._route(self, logits, notes))
 
     def second_half(self, w: Weights, x: Tensor, mixed: Tensor, out_proj: str, notes: Notes | None) -> Tensor:
         return experts.second_half(self, w, x, mixed, notes, out_proj, "mlp.gate", partial(_experts, self))
@@ -111,31 +133,25 @@ def _experts(c: Qwen35Moe, w: Weights, x: Tensor, logits: Tensor, picks: Tensor)
     return shared + experts.swiglu(c, w, x, picks, logits.float().gather(2, picks).softmax(-1))
 
 
-def _block(c: Qwen35, attends: bool, w: Weights, x: Tensor, notes: Notes | None = None) -> Tensor:
-    if attends:
-        q, k, v, gate = tiled(partial(_before_attention, c), c.tile, w, x, model.positions_of(x))
-        return c.second_half(w, x, attend(q, k, v, long=c.tile > 0, notes=notes) * gate, _ATTENTION_OUT, notes)
-    return c.second_half(w, x, _delta_net(c, w, x), _DELTA_OUT, notes)
+def _with_own_second_half(c: Qwen35, attends: bool, w: Weights, x: Tensor, notes: Notes | None = None) -> Tensor:
+    """The block of a fork that overrides `second_half`, where others override `mlp`."""
+    prepare, mix = (c.qkv, c.attend) if attends else (_before_delta, partial(_delta_net, c))
+
+    def before(w: Weights, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+        return prepare(w, c.norm(w, "input_layernorm", x), Notes(positions=positions))
+
+    mixed = mix(w, tiled(before, c.tile, w, x, model.positions_of(x)), notes or Notes())
+    return c.second_half(w, x, mixed, _ATTENTION_OUT if attends else _DELTA_OUT, notes)
 
 
-def _before_attention(c: Qwen35, w: Weights, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-    x = c.norm(w, "input_layernorm", x)
-    q, gate = linear(w, "self_attn.q_proj", x).unflatten(-1, (-1, 2, c.head_dim)).unbind(-2)
-    k, v = (linear(w, f"self_attn.{p}_proj", x).unflatten(-1, (-1, c.head_dim)) for p in "kv")
-    q, k = c.norm(w, "self_attn.q_norm", q), c.norm(w, "self_attn.k_norm", k)
-    cos, sin = rotary.table(positions, c.rotary_size, c.rope_theta, c.rope_type, c.rope_scaling, x.dtype)
-    return rotary.rotate(q, cos, sin), rotary.rotate(k, cos, sin), v, gate.sigmoid().flatten(2)
-
-
-def _before_delta(c: Qwen35, w: Weights, x: Tensor) -> tuple[Tensor, ...]:
-    x = c.norm(w, "input_layernorm", x)
+def _before_delta(w: Weights, x: Tensor, notes: Notes) -> tuple[Tensor, ...]:
     qkv, z, a, b = (linear(w, f"linear_attn.in_proj_{p}", x) for p in ("qkv", "z", "a", "b"))
     g = -w["linear_attn.A_log"].float().exp() * F.softplus(a.float() + w["linear_attn.dt_bias"])
     return qkv, z, g, b.float().sigmoid()
 
 
-def _delta_net(c: Qwen35, w: Weights, x: Tensor) -> Tensor:  # (B, T, C) -> (B, T, H·Dv)
-    qkv, *gates = tiled(partial(_before_delta, c), c.tile, w, x)
+def _delta_net(c: Qwen35, w: Weights, projected: tuple[Tensor, ...], notes: Notes) -> Tensor:  # -> (B, T, H·Dv)
+    qkv, *gates = projected
     taps = w["linear_attn.conv1d.weight"].flatten(1).T
     by_channel = (*qkv.split(c.channels, -1), *taps.split(c.channels, -1), *gates)
     heads = partial(_delta_heads, c, w["linear_attn.norm.weight"])
@@ -189,67 +205,6 @@ def _delta_shapes(c: Qwen35) -> Shapes:
         "linear_attn.out_proj.weight": (C, V),
         "post_attention_layernorm.weight": (C,),
     }
-
-
-def _between_tiles(c: Qwen35, load: Load) -> Costs:
-    return experts.between_tiles_costs(c, load) if isinstance(c, experts.Mixture) else Costs()
-
-
-def _before_attention_costs(c: Qwen35, load: Load) -> Costs:
-    return model.before_costs(c, load) + costs.product(load, c.n_embd, c.n_head * c.head_dim)
-
-
-def _attention_costs(c: Qwen35, load: Load) -> Costs:
-    Q = c.n_head * c.head_dim
-    gate = Costs(
-        saved=load.size(2 * Q),
-        saved_compiled=load.size(Q),
-        forward_traffic=load.traffic(3 * Q),
-        backward_traffic=load.traffic(7 * Q),
-    )
-    return model.across_costs(c, load, window=0) + gate + _between_tiles(c, load)
-
-
-def _before_delta_costs(c: Qwen35, load: Load) -> Costs:
-    C, outputs = c.n_embd, sum(c.channels) + c.channels[2] + 2 * c.value_heads
-    traffic = Costs(forward_traffic=load.traffic(2 * C), backward_traffic=load.traffic(13 * C))
-    return costs.norm(load, C) + costs.product(load, C, outputs) + traffic
-
-
-def _delta_costs(c: Qwen35, load: Load) -> Costs:
-    """From the projections to the gated norm. Its own products are small, so they count as traffic and launches."""
-    H, Dk, Dv = c.value_heads, c.key_size, c.value_size
-    # Elements for each token: in the convolution, in one array of keys or values, in the chunks' squares and states.
-    convolved, keys, values, squares, states = sum(c.channels), H * Dk, H * Dv, H * CHUNK, H * Dk * Dv // CHUNK
-    in_fp32 = 4 / load.itemsize
-    inputs = load.size(convolved + values)
-    saved = inputs + load.size(
-        (1 + 1.5 * in_fp32) * convolved + 4 * keys + 7 * values + (4 + 4.5 * in_fp32) * squares + states
-    )
-    saved_compiled = inputs + load.size(5 * keys + 3 * values + (3 + in_fp32) * squares + states)
-    scratch = load.size((2 + 2 * in_fp32) * states + in_fp32 * squares)
-    steps = math.ceil(load.length / CHUNK)
-    forward_traffic = load.traffic(3 * convolved + 8 * keys + 13 * values + 17 * squares + 18 * states)
-    result = Costs(
-        forward_traffic=forward_traffic,
-        backward_traffic=forward_traffic
-        + load.traffic(15 * convolved + 22 * keys + 20 * values + 60 * squares + 28 * states),
-        forward_launches=4 * steps,
-        backward_launches=9 * steps,
-    )
-    if not c.tile:
-        return result + Costs(
-            saved=saved_compiled if load.compiled else saved,
-            saved_compiled=saved_compiled,
-            scratch=scratch,
-            forward_scratch=scratch,
-        )
-    one_head = (saved + scratch) // c.key_heads
-    launches = Costs(forward_launches=4 * steps * (c.key_heads - 1), backward_launches=13 * steps * c.key_heads)
-    whole_rows = Costs(
-        saved=inputs + load.size(values), scratch=one_head + 2 * inputs, forward_scratch=one_head + load.size(values)
-    )
-    return result + launches + whole_rows + _between_tiles(c, load)
 
 
 def _fields(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,13 @@
 """Qwen3-MoE (30B-A3B, 235B-A22B): Qwen3's attention, and SwiGLU experts in place of the MLP."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 import model
-from layers.attention import attend
 from layers.notes import Notes
-from model import Unit, Weights
-from tiles import tiled
+from model import Shapes, Unit, Weights
 from zoo import configs, experts
 
 
@@ -19,25 +16,22 @@ class Qwen3Moe(experts.Mixture):
     renormalise: bool = True  # the chosen experts' shares add up to 1
     dense_layers: tuple[int, ...] = ()
 
-    def block(self, layer: int) -> Unit:
+    def mlp(self, w: Weights, x: Tensor, notes: Notes) -> Tensor:
+        if "mlp.gate.weight" not in w:
+            return super().mlp(w, x, notes)
+        logits = model.linear(w, "mlp.gate", x)
+        picks = experts._route(self, logits, notes)
+        logits = logits.float()
+        shares = logits.gather(2, picks).softmax(-1) if self.renormalise else logits.softmax(-1).gather(2, picks)
+        return experts.swiglu(self, w, x, picks, shares)
+
+    def shapes(self, layer: int) -> Shapes:
         if layer in self.dense_layers:
-            return super().block(layer)
-        window, shapes = self.window_of(layer), model.attention_shapes(self) | experts.swiglu_shapes(self)
-        costs = model.before_costs, partial(experts.across_costs, window=window), experts.after_costs
-        unit = model.block_unit(self, layer, shapes, model.bound(_block, self, window), *costs)
-        return replace(experts.with_routing(self, unit), pieces=experts.SWIGLU_PIECES)
+            return super().shapes(layer)
+        return model.attention_shapes(self) | experts.swiglu_shapes(self)
 
-
-def _experts(c: Qwen3Moe, w: Weights, x: Tensor, logits: Tensor, picks: Tensor) -> Tensor:
-    logits = logits.float()
-    shares = logits.gather(2, picks).softmax(-1) if c.renormalise else logits.softmax(-1).gather(2, picks)
-    return experts.swiglu(c, w, x, picks, shares)
-
-
-def _block(c: Qwen3Moe, window: int, w: Weights, x: Tensor, notes: Notes | None = None) -> Tensor:
-    q, k, v = tiled(partial(model.before_attention, c), c.tile, w, x, model.positions_of(x))
-    attended = attend(q, k, v, window, long=c.tile > 0, notes=notes)
-    return experts.second_half(c, w, x, attended, notes, "self_attn.o_proj", "mlp.gate", partial(_experts, c))
+    def block(self, layer: int) -> Unit:
+        return replace(super().block(layer), pieces=experts.SWIGLU_PIECES)
 
 
 def read(config: dict[str, Any]) -> Qwen3Moe:

@@ -40,7 +40,7 @@ def main(output, *words):
     c, device = find_origin(s, given).shape, Device("cuda", torch.bfloat16)
     kernels._shapes_vary = "--ragged" in words
     units, runner, figures = model.units(c), Runner(True, kernels._shapes_vary, c.length_multiple), {}
-    for unit in {unit.template: unit for unit in units[1:-1]}.values():
+    for unit in {unit._kind: unit for unit in units[1:-1]}.values():
         torch.manual_seed(0)
         w, seeds = _selfcheck._random_weights(unit, device), _selfcheck._seeds(units, unit, device)
         x, dy = (device.put(torch.randn(s.batch_size, s.block_size, c.n_embd).bfloat16()) for _ in range(2))

@@ -164,7 +164,7 @@ def noting_the_plan(open_engine):
         on_its_way_down = max(Layout(unit.trained).size for unit in model.units(origin.shape)) * s.torch_dtype.itemsize
         slots = plan.device["weight slots"] + plan.device.get("gradient sums", on_its_way_down) - on_its_way_down
         figures["planned between steps"] = slots
-        figures["planned between passes"] = slots + plan.device.get("saved inputs", 0) + plan.keep_bytes
+        figures["planned between passes"] = slots + plan.device.get("saved inputs", 0) + 1.05 * plan.keep_bytes
         block = model.units(origin.shape)[1].costs(Load(s.batch_size * s.block_size, s.block_size, compiled=True))
         figures["charged"] = [block.forward_traffic, block.backward_traffic]
         figures["charged_launches"] = block.forward_launches + block.backward_launches
