@@ -38,7 +38,7 @@ def model_fingerprint(folder: Path) -> str | None:
                 yield file
 
     try:
-        paths = [*folder.glob("config.json"), *sorted(folder.glob("*.safetensors"))]
-        return fingerprint(opened(paths), 1 << 16, 32) if paths else None
+        weights = sorted(folder.glob("*.safetensors"))
+        return fingerprint(opened([*folder.glob("config.json"), *weights]), 1 << 16, 32) if weights else None
     except OSError:
         return None

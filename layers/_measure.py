@@ -35,9 +35,11 @@ _PRODUCTS: dict[str, Callable[..., tuple[str, int]]] = {
     **dict.fromkeys(("addmm", "baddbmm"), lambda _, a, b: ("products", 2 * a.numel() * b.size(-1))),
     **dict.fromkeys(("product_by_rows", "product_by_groups"), lambda a, b, _: ("experts", 2 * a.numel() * b.size(-1))),
 }
-_FUSED_MARGIN = 1.5  # on a compiled run's peak, as the compiler fuses less than it could
+_MARGIN = 1.03  # for what the engine holds beside a template, such as its statistics' gradients
+_FUSED_MARGIN, _LEAST_OF_EAGER = 1.5, 0.4  # for a compiled run's peak, as the compiler fuses less than it could
 _SHARED_READS = 0.7  # of its traffic, what is left as neighbouring kernels merge
 _measured: dict[tuple, Costs] = {}  # never on disk, where a fork would make them stale
+_results: dict[tuple, tuple] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +98,25 @@ def _tensors(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def _layout(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_layout(part) for part in value]
+    return (value.shape, value.stride(), value.dtype, value.is_meta) if isinstance(value, Tensor) else value
+
+
+def _call(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """torch is slow to work out a result's shape, and the same operations come again and again."""
+    if op.is_view or op._schema.is_mutable:
+        return op(*args, **kwargs)
+    key = op, repr((_layout(args), kwargs))
+    if key in _results:
+        return torch.empty_strided(*_results[key][:2], dtype=_results[key][2], device="meta")
+    result = op(*args, **kwargs)
+    if isinstance(result, Tensor) and result.is_meta and "view" not in op.__name__:
+        _results[key] = _layout(result)
+    return result
+
+
 class _Meter(TorchDispatchMode):
     def __init__(self, inputs: dict[str, Tensor], load: Load) -> None:
         super().__init__()
@@ -139,7 +160,7 @@ class _Meter(TorchDispatchMode):
         if changed := [self.inputs[value] for value in map(self.value_of, written) if value in self.inputs]:
             line = _innermost(traceback.extract_stack())
             raise Refusal(f"a template changes {changed[0]} in place, at {line}; backward needs it as it was")
-        result = op(*args, **(kwargs or {}))
+        result = _call(op, args, kwargs or {})
         new = [tensor for tensor in _tensors(result) if tensor.untyped_storage() not in self._values]
         moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*inputs, *new))
         is_kernel, flop = name in _PRODUCTS or op.namespace != "aten", self.flop
@@ -233,10 +254,11 @@ def _measure(measured: Measured, load: Load) -> Costs:
         torch.autograd.backward(ends, [dy] * len(ends))
 
     compiled = load.compiled and unit.compilable
-    kind, working = "fused" if compiled else "eager", both.peak["eager"]
+    kind, working = "fused" if compiled else "eager", float(both.peak["eager"])
     sizes = [w[name].nbytes for name in unit.trained] if compiled and measured.role == "block" else []
     if compiled:
-        working = min(working, int(_FUSED_MARGIN * both.peak["fused"]))
+        working = min(working, max(_FUSED_MARGIN * both.peak["fused"], _LEAST_OF_EAGER * working))
+    saved, working = int(_MARGIN * saved), int(_MARGIN * working)
     return Costs(
         products=alone.work["products"],
         experts=alone.work["experts"],
@@ -249,8 +271,8 @@ def _measure(measured: Measured, load: Load) -> Costs:
         remembered=remembered,
         remembered_if_roomy=remembered_if_roomy - remembered,
         weight_gradients=sum(sizes) - max(sizes, default=0),  # a compiled graph has them all at once
-        scratch=working - saved,
-        forward_scratch=min(alone.peak["eager"], working) if compiled else alone.peak["eager"],
+        scratch=int(working - saved),
+        forward_scratch=int(min(_MARGIN * alone.peak["eager"], working)),
         forward_traffic=int(alone.work[kind]),
         backward_traffic=int(both.work[kind]),
         forward_launches=int(alone.work["launches"]),

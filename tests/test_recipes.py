@@ -98,8 +98,8 @@ def test_a_new_family(tokens):
     assert type(transformers.AutoModelForCausalLM.from_pretrained("out/latest")) is type(theirs)
 
 
-def test_muon_equals_torchs_own_and_is_refused_where_tensors_are_cut_up(tokens):
-    """torch's takes its Newton-Schulz steps in bfloat16."""
+def test_muon_follows_its_definition_and_is_refused_where_tensors_are_cut_up(tokens):
+    """Each Newton-Schulz step applies one polynomial to the singular values."""
     fork(MUON)
     once = dict(decay_lr=False, learning_rate=0.01, grad_clip=0, max_iters=1)
     run(tokens, "start", **once | dict(max_iters=0))
@@ -107,10 +107,12 @@ def test_muon_equals_torchs_own_and_is_refused_where_tensors_are_cut_up(tokens):
     in_fork("train.py", *flags(**SMALL | once, dataset=tokens))
     before, adam, after = saved("start/latest"), saved("adam/latest"), saved("out/latest")
     for name in (name.removesuffix(" m") for name in after if name.endswith("proj.weight m")):
-        weight = before[f"{name} weight"].clone().requires_grad_()
-        weight.grad = adam[f"{name} m"] / 0.1
-        torch.optim.Muon([weight], lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw").step()
-        assert (after[f"{name} weight"] - weight).norm() < 0.1 * (weight - before[f"{name} weight"]).norm()
+        left, values, right = torch.linalg.svd(adam[f"{name} m"].double(), full_matrices=False)
+        values = values / values.norm()
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        step = 0.01 * 0.2 * max(adam[f"{name} m"].shape) ** 0.5 * (left * values) @ right
+        assert (0.999 * before[f"{name} weight"] - step - after[f"{name} weight"]).norm() < 1e-2 * step.norm()
     words = flags(**SMALL | once, dataset=tokens, state_dir="scratch", out_dir="cut")
     code, _, err = finish(start(Path("fork/train.py").absolute(), *words))
     assert code == 1 and "the optimizer needs all of model.layers.0.self_attn.q_proj.weight at once" in err

@@ -1,5 +1,6 @@
 """train.py as its users meet it: settings, the plan, the loop, the log, and refusals."""
 
+import json
 import math
 import os
 import pickle
@@ -36,9 +37,9 @@ def test_the_default_data_set_teaches_more_than_byte_frequencies():
 
 
 def test_the_log_and_the_schedule(tokens, capsys):
-    rows = run(tokens, max_iters=7, learning_rate=3, min_lr=1, gradient_accumulation_steps=3, log_interval=1)
+    rows = run(tokens, max_iters=7, learning_rate=3e-3, min_lr=1e-3, gradient_accumulation_steps=3, log_interval=1)
     assert [row["iter"] for row in rows if "val_loss" in row] == [0, 3, 6, 7]
-    assert log(key="lr") == pytest.approx([1, 2, 3, 2 + 0.5**0.5, 2, 2 - 0.5**0.5, 1])
+    assert [1000 * lr for lr in log(key="lr")] == pytest.approx([1, 2, 3, 2 + 0.5**0.5, 2, 2 - 0.5**0.5, 1])
     assert log(key="tokens") == [96] * 7 and min(log(key="seconds")) > 0
     out = capsys.readouterr().out
     assert "step 7/7: loss" in out and "tokens/s" in out and "\r" not in out
@@ -53,7 +54,8 @@ def test_accumulation_does_not_change_the_run(tokens):
 def test_evaluation_has_no_dropout_and_eval_only_changes_nothing(tokens):
     before = run(tokens, dropout=0.5)
     weights = saved("out/latest")
-    assert run(tokens, eval_only=True) == [*before, before[-1]]
+    assert run(tokens, eval_only=True) == before
+    assert json.loads(Path("out/evaluations.jsonl").read_text())["val_loss"] == before[-1]["val_loss"]
     assert_same(saved("out/latest"), weights)
 
 

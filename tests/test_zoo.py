@@ -386,7 +386,8 @@ def test_each_config_fits_its_machine_and_keeps_it_busy(config, gpu, host, param
     ]
     train.main([*words, "--dry_run"])
     assert f"{parameters} parameters" in capsys.readouterr().out
-    assert model.flops(families.read_config(published.CONFIGS[name], name))[0] / 6e9 == pytest.approx(active, abs=0.05)
+    # Beside the active parameters' products, this counts the delta rule's own and those of gpt-oss's biases.
+    assert model.flops(families.read_config(published.CONFIGS[name], name))[0] / 6e9 == pytest.approx(active, rel=0.02)
     bench.main(["predict", *words, "--json=figures.json"])
     assert json.loads(Path("figures.json").read_text())["busy"]["compute"] >= 0.9
 
