@@ -271,16 +271,22 @@ class Folder:
     def _carried_bytes(self, frozen: Collection[str], itemsize: int) -> int:
         """What a checkpoint will hold beyond `itemsize` for each parameter. Before a download, the index tells."""
         base = self.base
-        stored = {name: t for path in base.path.glob("*.safetensors") for name, t in tensors.index(path).items()}
+        stored: dict[str, Stored] = {}
+        with contextlib.suppress(Refusal):  # loading names a damaged file, if it is one of the model's
+            for path in base.path.glob("model*.safetensors"):
+                stored |= tensors.index(path)
         if not stored and base.arrangement.carries and (base.path / INDEX).exists():
             total = hub.read_json(base.path / INDEX).get("metadata", {}).get("total_size", 0)
             packed = families.text_of(base.config).get("quantization_config")
             return max(0, int(total) - (1 if packed else 2) * model.parameters(base.shape))
-        units, names = model.units(base.shape), base.arrangement.names
-        kept = {piece for u in units for name in u.shapes if u.prefix + name in frozen for piece in names(u, name)}
-        sizes = {name: (tensors.BYTES.get(t.dtype, 1), math.prod(t.shape)) for name, t in stored.items()}
-        whole = sum(size * n for name, (size, n) in sizes.items() if base.arrangement.is_carried(name))
-        return whole + sum(max(0, size - itemsize) * n for name, (size, n) in sizes.items() if name in kept)
+        extra = sum(
+            tensors._nbytes(t.dtype, t.shape) for name, t in stored.items() if base.arrangement.is_carried(name)
+        )
+        for unit in model.units(base.shape):  # a frozen tensor keeps its own dtype
+            for name in (name for name in unit.shapes if unit.prefix + name in frozen):
+                pieces = [stored[piece] for piece in base.arrangement.names(unit, name) if piece in stored]
+                extra += sum(max(0, tensors.BYTES[t.dtype] - itemsize) * math.prod(t.shape) for t in pieces)
+        return extra
 
     def _full_weights(self, states: States) -> dict[str, Stored]:
         stored = self._all_tensors()

@@ -256,10 +256,8 @@ class _Counting(saved_tensors_hooks):
 
 def _way_back(y: Tensor, statistics: Statistics, leaves: Weights, x: Tensor) -> Callable[..., Any]:
     """Backward through the graph that made `y`. It holds that graph, but not the outputs' memory."""
-    if not y.requires_grad:  # a look-up in a frozen table
-        return lambda *_: None
-    end = get_gradient_edge(y)
-    other_ends = {name: get_gradient_edge(value) for name, value in statistics.items() if value.requires_grad}
+    outputs = {"": y, **statistics}  # a look-up in a frozen table has no gradient, but what it gives may have one
+    ends = {name: get_gradient_edge(value) for name, value in outputs.items() if value.requires_grad}
 
     def collect(total: Tensor, leaf: Tensor) -> None:  # at once, so that one weight's gradient exists at a time
         total += leaf.grad  # type: ignore[arg-type]
@@ -268,9 +266,9 @@ def _way_back(y: Tensor, statistics: Statistics, leaves: Weights, x: Tensor) -> 
     def backward(sums: Weights, dy: Tensor, seeds: Statistics) -> Tensor | None:
         for name, total in sums.items():
             leaves[name].register_post_accumulate_grad_hook(partial(collect, total))
-        names = [name for name in seeds if name in other_ends]
+        slopes = {name: slope for name, slope in {"": dy, **seeds}.items() if name in ends}
         with torch.autograd.set_multithreading_enabled(False):
-            torch.autograd.backward([end, *(other_ends[n] for n in names)], [dy, *(seeds[n] for n in names)])
+            torch.autograd.backward([ends[name] for name in slopes], list(slopes.values()))
         return x.grad
 
     return backward

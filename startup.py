@@ -26,13 +26,15 @@ from formats import _holds
 from formats.arrangement import PLAIN
 from layers import kernels
 from ranks import Ranks
-from refusal import _warn
+from refusal import Refusal, _warn
 from replay import Runner
 from runs import _sameness, resuming, side_files, stopping
 from runs.origin import Origin, _may_continue, check_base_will_stay, find_origin, identity
 from runs.outdir import OutDir, Progress, manifest_of
 from runs.run import Run
 from stream import Engine
+
+_LOOKS = 4  # at what a run starts from, which another run's save may replace in between
 
 
 @contextlib.contextmanager
@@ -146,8 +148,12 @@ def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
         out = OutDir(s.out_dir, ranks, overwrite=s.overwrite)
         if not ranks.agree(s.eval_only and out._has_a_run())[0]:  # an evaluation may visit a run that is going
             ranks.together(lambda: out.lock(stack), everyone=False)
-        while not _still_holds(found, given, ranks):  # only what is seen under the lock counts
+        for _ in range(_LOOKS):  # only what is seen under the lock counts
+            if _still_holds(found, given, ranks):
+                break
             found = _look(s, given, ranks, reading)
+        else:
+            raise Refusal(f"the ranks do not find the same weights at {s.init_from}, or in {s.out_dir}")
         run = _start(found, given, out, ranks, stack)
         reading.close()
         yield run

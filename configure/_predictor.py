@@ -89,7 +89,8 @@ class Schedule:
         return self._run("upload", "inputs", i) if i in self._spilled else 0
 
     def _step(self) -> None:
-        last, arriving, leaving = len(self._units) - 1, self._upload(0), 0.0
+        last = len(self._units) - 1
+        arriving, leaving = self._upload(0), 0.0
         for i in range(last):
             filled, arriving = arriving, self._upload(i + 1)
             self.now = max(self._run("compute", "forward", i, filled), leaving)

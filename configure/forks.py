@@ -68,15 +68,17 @@ def _family_of(kind: type[GPT]) -> list[type[GPT]]:
 
 
 def restored(c: GPT, saved: dict[str, Any]) -> GPT:
-    saved, kinds = dict(saved), {kind.__name__: kind for kind in _family_of(GPT)} | {type(c).__name__: type(c)}
-    name = saved.pop(_CLASS, type(c).__name__)
-    if name not in kinds:
-        raise Refusal(f"it was saved by a fork whose model is the class {name}, which this one does not have")
-    own = {field.name for field in fields(kinds[name])}
+    saved, kind = dict(saved), type(c)
+    if name := saved.pop(_CLASS, None):  # then it is not the class that the usual keys give, even if it has its name
+        others = {other.__name__: other for other in _family_of(GPT) if other is not kind}
+        if name not in others:
+            raise Refusal(f"it was saved by a fork whose model is the class {name}, which this one does not have")
+        kind = others[name]
+    own = {field.name for field in fields(kind)}
     if unknown := sorted(saved.keys() - own):
         raise Refusal(f"it was saved by a fork whose model has the field {unknown[0]}, which this one does not have")
     usual = {key: value for key, value in vars(c).items() if key in own}
-    return kinds[name](**usual | {key: _as_tuples(value) for key, value in saved.items()})
+    return kind(**usual | {key: _as_tuples(value) for key, value in saved.items()})
 
 
 def _as_tuples(value: Any) -> Any:

@@ -175,12 +175,13 @@ def _block(
 
     noting = any(other.statistics for other in units)
     y, tape = runner.record(unit, w, x, ("self-check",), keep, real if noting else None, plan.roomy)
-    y, remembered = y[cut].clone(), (tape.given or {}).get("remembered", {})
+    y, remembered = y[cut].clone(), dict((tape.given or {}).get("remembered", {}))
     dx = tape.backward(sums, dy, seeds)[cut].clone()
     sizes = {name: total.norm() for name, total in sums.items()}
 
     # The eager block is told the routing. Its gradients are taken off the sums, which leaves the difference there.
-    remembered = {name: tuple(t[cut] for t in tensors) for name, tensors in remembered.items()}
+    for name, tensors in remembered.items():
+        remembered[name] = tuple(t[cut] if t.shape[:2] == x.shape[:2] else t for t in tensors)
     eager_y, eager = Runner().record(unit, w, x[cut], ("self-check",), False, real[cut], remembered=remembered)
     eager_dx = eager.backward(sums, -dy[cut], {name: -seed for name, seed in seeds.items()})
     errors = {"its output": (y - eager_y).norm() / y.norm(), "its input's gradient": (dx + eager_dx).norm() / dx.norm()}
@@ -191,7 +192,7 @@ def _block(
 
 def _random_side(x: Tensor, side: Side) -> Tensor:
     values = x.new_zeros(*x.shape[:2], *side.shape, dtype=side.dtype)
-    return values.normal_() if values.is_floating_point() else values
+    return values.uniform_(0.5, 1) if values.is_floating_point() else values  # a template may take its root
 
 
 def _draws_random_numbers(unit: Unit, w: Weights, x: Tensor) -> bool:

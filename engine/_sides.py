@@ -29,7 +29,8 @@ class Sides:
     def keep_from(self, unit: Unit, noted: Statistics, for_backward: bool = False) -> None:
         """Takes what the unit gives out of what it has noted."""
         for name in unit.gives:
-            self._tensors[name] = noted.pop(name)
+            # A copy: it may be a view of a weight, whose slot will be filled again, and the head cuts it into views.
+            self._tensors[name] = noted.pop(name).clone(memory_format=torch.contiguous_format)
             if for_backward and self._tensors[name].is_floating_point():
                 self._wanted.add(name)
 

@@ -122,7 +122,9 @@ class _Meter(TorchDispatchMode):
         super().__init__()
         self.work: defaultdict[str, float] = defaultdict(float)  # FLOP by kind, launches, and both kinds of traffic
         self.held, self.peak = {"eager": 0, "fused": 0}, {"eager": 0, "fused": 0}  # bytes
-        self.in_backward, self._times, self._load = False, 1.0, load
+        self.in_backward = False
+        self._times = 1.0  # how many tiles the one at hand stands for
+        self._load = load
         self._values: weakref.WeakKeyDictionary[Any, _Value] = weakref.WeakKeyDictionary()
         self.inputs = {self.value_of(tensor): name for name, tensor in inputs.items()}
 

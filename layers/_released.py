@@ -12,8 +12,9 @@ from layers import costs
 from layers.attention import attention_costs
 from layers.costs import Costs, Load
 from layers.notes import Notes
-from layers.tuning import linear
+from layers.tuning import A, B, linear  # noqa: F401
 from layers.unit import Weights
+from tiles import tiled  # noqa: F401
 
 
 def dropout(c: Any, x: Tensor) -> Tensor:

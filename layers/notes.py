@@ -40,7 +40,8 @@ class Notes:
     def remember(self, name: str, compute: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         """`compute()` in forward, and those same tensors when backward recomputes. No gradient flows through them."""
         if name not in self.remembered:
-            self.remembered[name] = tuple(t.detach() for t in compute())
+            with torch.no_grad():  # or forward would save tensors that the recompute does not
+                self.remembered[name] = tuple(t.detach() for t in compute())
         return self.remembered[name]
 
     def note(self, name: str, values: Tensor) -> None:

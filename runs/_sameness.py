@@ -54,12 +54,12 @@ def check_source(s: Settings, checkpoint: Folder) -> None:
     moved_along = began.startswith("/") and _absolute(s.init_from) in _places.candidates(began, checkpoint.path)
     if identity(s.init_from) != began and not moved_along:
         raise Refusal(f"{checkpoint.name} is a run that began with init_from={began}, not {s.init_from}; {WAY_OUT}")
-    if not (then and now):
+    if not (then and now) or (manifest and now["run"] == manifest.run):  # it may have moved its own link, such as best
         return
     changed = f"{s.init_from} has changed since the run in {s.out_dir} began with it"
-    if not then["run"] or then["run"] != now["run"]:
+    if not then["run"] or (then["run"] != now["run"] and not checkpoint.adapter):  # adapters keep their own base
         raise Refusal(f"{changed}; {WAY_OUT}")
-    _warn(f"{changed}, as its own run has gone on. This run continues from its own checkpoint")
+    _warn(f"{changed}, as another run saves there. This run continues from its own checkpoint")
 
 
 def changed_settings(s: Settings, given: dict[str, Any], checkpoint: Folder) -> dict[str, str]:

@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ import gradcheck
 import model
 from configure import settings
 from data import loader
+from device import Device
+from engine import _selfcheck
 from engine.records import PaddedBatch, real_tokens
 from gradcheck import streamed_gradients
 from layers.attention import attend
@@ -318,7 +321,7 @@ def test_a_checkpoint_opens_as_its_subclass_and_never_imports_one(tokens, buildi
         run(tokens)
     Path("trap.py").write_text("open('executed', 'w')")
     config = json.loads((path := Path("out/latest/config.json")).read_text())
-    for name in ("trap", "trap.Model"):
+    for name in ("trap", "trap.Model", "GPT"):
         path.write_text(json.dumps(config | {"nanomega": {"class": name}}))
         with pytest.MonkeyPatch.context() as patch, pytest.raises(Refusal, match=f"the class {name}"):
             patch.setattr(sys, "path", [".", *sys.path])
@@ -400,3 +403,43 @@ def test_a_fork_that_overrides_qwens_second_half_still_has_its_way():
         with engine_of(forked(c, **parts)) as engine:
             losses.append(engine.loss(batches_of(0)[0]))
     assert losses[0] == losses[1] != losses[2]
+
+
+class ValueTable(GPT):
+    """The embedding gives a view of one more table, and something that is not contiguous."""
+
+    def embed(self, w, tokens, notes):
+        rows = w["extra.table"][: tokens.size(1)].expand(len(tokens), -1, -1)
+        notes.give("view", rows)
+        notes.give("strided", (2 * rows.mT.contiguous()).mT)
+        return super().embed(w, tokens, notes)
+
+    def loss(self, w, x, targets, notes):
+        return super().loss(w, x + w["view"] + w["strided"].tanh(), targets, notes)
+
+    def wired(self, units):
+        sides, first = dict.fromkeys(("view", "strided"), Side((self.n_embd,))), units[0]
+        first = replace(first, shapes=first.shapes | {"extra.table": (9, self.n_embd)}, gives=sides)
+        return [first, *units[1:-1], replace(units[-1], takes=sides)]
+
+
+@pytest.mark.parametrize("frozen", [(), ("model.embed_tokens.weight",)])
+def test_a_side_tensor_may_be_any_view_and_come_from_beside_a_frozen_table(frozen):
+    batches, n = batches_of(0)
+    with engine_of(ValueTable(**vars(TINY) | dict(tuning=Tuning(frozenset(frozen)))), chunk=4) as engine:
+        resident = Resident(engine.units, tensors(engine.states), engine.device)
+        loss, gradients = streamed_gradients(engine, batches, n)
+    assert loss == pytest.approx(resident.backward(batches, n), rel=1e-6) and gradients["extra.table"].any()
+    assert_near(gradients, {name: p.grad for name, p in resident.weights.items() if p.requires_grad}, 5e-6)
+
+
+def test_the_self_check_takes_a_block_that_remembers_any_shape_or_takes_a_root():
+    def mlp(self, w, x, notes):
+        (order,) = notes.remember("order", lambda: (w["input_layernorm.weight"].argsort(),))
+        return GPT.mlp(self, w, x[..., order], notes) * (w["weights"].sqrt()[..., None] if "weights" in w else 1)
+
+    plan = SimpleNamespace(micro_batch=(2, 300), roomy=False)
+    for takes in ({}, {"weights": Side()}):
+        units = model.units(forked(TINY, mlp=mlp))
+        errors = _selfcheck._block(16, units, replace(units[1], takes=takes), Device(), Runner(), plan, keep=False)
+        assert len(errors) > 9 and all(error < 1e-5 for error in errors.values())

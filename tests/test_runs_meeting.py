@@ -56,6 +56,7 @@ def test_a_base_stays_while_its_adapters_need_it(tokens, capsys):
     run(tokens, "lora", init_from="full/latest", **LORA, max_iters=7)  # as a scheduler would
     assert "full/latest has changed" in capsys.readouterr().err and step_of("lora/latest") == 7
     run(tokens, "full", overwrite=True, n_layer=1)
+    run(tokens, "lora", init_from="full/latest", **LORA, max_iters=8)
     assert loss_of("lora/latest") == log("lora", "val_loss")[-1]
     Path(told[1]).unlink()
     run(tokens, "full", n_layer=1, max_iters=7)
@@ -197,6 +198,14 @@ def test_only_the_run_that_a_command_describes_is_continued(more, named, tokens)
         run(tokens, **more)
     assert contents() == before
     assert len(run(tokens, init_from="out/latest", learning_rate=1e-4)) == 9
+
+
+def test_a_run_that_began_from_its_own_best_is_continued_by_its_own_command(tokens):
+    run(tokens, always_save_checkpoint=False)
+    usual = dict(init_from="out/best", always_save_checkpoint=False)
+    run(tokens, **usual, overwrite=True, max_iters=4)
+    run(tokens, **usual, max_iters=5)
+    assert step_of() == 5 == len(log(key="loss"))
 
 
 def test_a_source_is_known_by_its_content(tokens):
