@@ -8,7 +8,7 @@ if __name__ == "__main__":
 import json
 from pathlib import Path
 
-from benchmarks import _calibration, adam, gpu_check, memory, models, predict, preparation, step, storage
+from benchmarks import _calibration, _packed, adam, gpu_check, memory, models, predict, preparation, step, storage
 from benchmarks.options import Options
 from configure import settings
 from ranks import Ranks
@@ -22,6 +22,7 @@ _MODES = {
     "plan": memory.check_plan,
     "memory": memory.run,
     "disk": storage.run,
+    "packed": _packed.run,
     "data": preparation.run,
     "gpu-check": gpu_check.run,
 }

@@ -13,7 +13,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +21,11 @@ import families
 import hub
 import model
 from configure import forks
-from formats import _holds, adapter, carried, checksums, reading, tensors
+from formats import _holds, _published, adapter, carried, checksums, reading, tensors
 from formats.arrangement import Arrangement
 from formats.tensors import Stored, dtype_of
 from formats.writing import INDEX, STATE, NotFinite, sync, write
+from layers._packing import CODES, SCALES, Packing
 from layers.tuning import A, B
 from ranks import Ranks
 from refusal import Refusal, _warn
@@ -40,6 +41,7 @@ PROCESSOR_FILES = (  # of a model that also sees; they are carried along unread
 )
 SIDE_FILES = (*hub.TOKENIZER_FILES, "generation_config.json", *PROCESSOR_FILES)
 _SINGLE_FILE = "model.safetensors"
+_OF_PACKED = "packed-"  # before a base's checksum that is over codes and scales, and not over decoded values
 
 
 def holds_a_model(path: Path) -> bool:
@@ -131,6 +133,13 @@ class Folder:
             return hub.read_json(self.path / INDEX)["weight_map"]
         return None
 
+    def _packings(self, guess: bool = False) -> frozenset[tuple[str, Packing]]:
+        """The tensors that are published in MXFP4 or FP8. Without their names, the config allows a `guess`."""
+        config, names = families.text_of(self.config).get("quantization_config"), self.base._tensor_names()
+        if not config or (names is None and not guess):
+            return frozenset()
+        return _published.packings(model.units(self.shape), config, self.arrangement, names)
+
     def _with(self, files: list[str]) -> Path:
         """The folder, with those files too, from the same commit."""
         if all((self.path / file).exists() for file in files):
@@ -203,20 +212,30 @@ class Folder:
         found = tallies[0].totals(ranks)
         if optimizer and carried.FILE in expected:
             found[carried.FILE] = carried.checksum(self.path / carried.FILE)
-        self._check_base(found)
+        self._check_base(found, packed=any(state.unit.packed for state in states.values()))
         wrong = [name for name in found.keys() & expected.keys() if found[name] != expected[name]]
         return sorted({stored[name].path if name in stored else self.path / name for name in wrong})
 
-    def _check_base(self, found: dict[str, str]) -> None:
+    def _check_base(self, found: dict[str, str], packed: bool) -> None:
         """An adapter means nothing on other weights than it was trained with."""
-        weights = [name for unit in model.units(self.shape) for name in unit.named]
-        sums = {name: found.get(name) for name in weights}
-        self.base_checksum = checksums.of_record(sums | {"config": self.config})
-        if self.adapter and self.adapter.base_checksum not in (None, self.base_checksum):
+        self.base_checksum = self._checksum_of_base(found, packed)
+        wanted = self.adapter and self.adapter.base_checksum
+        if wanted and (has := self._checksum_of_base(found, wanted.startswith(_OF_PACKED))) != wanted:
             raise Refusal(
                 f"{self.base.name}, the base of the adapter {self.name}, has changed: its checksum is "
-                f"{self.base_checksum}, not {self.adapter.base_checksum}. {self._pointing_at_the_base()}"
+                f"{has}, not {wanted}. {self._pointing_at_the_base()}"
             )
+
+    def _checksum_of_base(self, found: dict[str, str], packed: bool) -> str:
+        """What was loaded in the other form is read once more."""
+        names = dict.fromkeys(name for unit in model.units(self.shape) for name in unit.named)
+        quantised = [name for name in names if name + CODES in self._loaded]
+        if packed:
+            runs = [name + run for name in quantised for run in (CODES, SCALES)]
+            names, quantised = dict.fromkeys(names.keys() - quantised | {*runs}), runs
+        found = found | reading._checksums(self._loaded, [name for name in quantised if name not in found])
+        sums = {name: found.get(name) for name in names}
+        return _OF_PACKED * packed + checksums.of_record(sums | {"config": self.config})
 
     def _optimizer(self, states: States, weights: dict[str, Stored]) -> dict[str, Stored]:
         """The moments, and the low halves of bfloat16 weights."""
@@ -254,11 +273,11 @@ class Folder:
             tensors.expect(self.adapter.stored, self.name, name, shapes[name], ("F32", "BF16", "F16"))
         if _has_adapters(states):
             return stored | self.adapter.stored
-        tuning, pairs = self.adapter.tuning, self.adapter.stored
-        for matrix in tuning.targets:
-            difference = adapter.difference(pairs[matrix + A], pairs[matrix + B], tuning.alpha / tuning.rank)
-            stored[f"{matrix}.weight.difference"] = cast(Stored, difference)
-        merged = {self.arrangement.rename(f"{matrix}.weight") for matrix in tuning.targets}  # even where frozen
+        units = model.units(self.shape)
+        differences = adapter._differences(self.adapter, units)
+        stored |= {f"{name}.difference": difference for name, difference in differences.items()}
+        changed = [(unit, name) for unit in units for name in unit.shapes if unit.prefix + name in differences]
+        merged = {piece for unit, name in changed for piece in self.arrangement.names(unit, name)}  # even where frozen
         unchanged = {name: tensor for name, tensor in self.arrangement.carried.items() if name not in merged}
         self.arrangement = replace(self.arrangement, carried=unchanged)
         return stored
@@ -298,6 +317,7 @@ class Folder:
         frozen = {piece for unit in rounded for name in unit.frozen for piece in found.names(unit, name)}
         wide = {name for name in frozen & stored.keys() if stored[name].dtype in ("F32", "F16")}
         stored |= {name: found.sources.hold(t) for name, t in stored.items() if found.is_carried(name) or name in wide}
+        as_published = stored
         if quantisation := families.text_of(self.config).get("quantization_config"):
             try:
                 stored = quantised.decode(stored, quantisation)
@@ -305,7 +325,8 @@ class Folder:
                 raise Refusal(f"{self.name}: {error}") from None
         others = {name: tensor for name, tensor in stored.items() if found.is_carried(name) or name in wide}
         self.arrangement = replace(found, carried=others)
-        return found.find(stored, units, self.shape.tie_embeddings, self.name)
+        weights = found.find(stored, units, self.shape.tie_embeddings, self.name)
+        return weights | (_published.runs(as_published, units, quantisation, found) if quantisation else {})
 
     def _all_tensors(self) -> dict[str, Stored]:
         """Under the files' names."""

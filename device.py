@@ -8,6 +8,7 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +84,13 @@ class Device:
                 raise Refusal(f"CUDA error {code} when pinning {size / 1e9:.2f} GB more host memory; is RAM short?")
             self._pinned.append(tensor)  # the mapping must outlive its registration
         return tensor
+
+    def _view_of(self, pinned: Tensor) -> Tensor:
+        """The same memory as a tensor of the device, for one that shares the host's."""
+        if not self.cuda:
+            return pinned
+        memory = {"shape": (pinned.nbytes,), "typestr": "|u1", "data": (pinned.data_ptr(), False), "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=memory)).view(pinned.dtype)
 
     def mark(self) -> Any:
         """Something to `wait` on for all the work that this thread has issued so far."""

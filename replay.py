@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from layers import _packing
 from layers.notes import Notes, Remembered, Statistics
-from model import Unit, Weights
+from model import Unit, Weights, bound
 
 _Template = Callable[..., Tensor]
 _Given = dict[str, Any] | None  # what a template's notes start from; None if it takes none
@@ -122,6 +123,14 @@ class Runner:
         if self._compiles(unit):
             return self._apply(unit.template, w, given, *self._loosen(*inputs))[:2]
         return _apply(unit.template, w, given, *inputs)[:2]
+
+    @torch.no_grad()
+    def _decode(self, packing: _packing.Packing, operands: Weights) -> None:
+        operands = {name: t.data for name, t in operands.items()}  # autograd must not take this for a change of weights
+        if self._compile:
+            self._apply(bound(_packing.decode, packing), operands, None)
+        else:
+            _packing.decode_in_bands(packing, operands)
 
     def backward(self, unit: Unit, w: Weights, sums: Weights, dy: Tensor, key: tuple, x: Tensor, *rest: Tensor) -> Any:
         """Forward and backward at once. Adds to `sums`, and returns x's gradient and the output if that is a loss."""

@@ -13,10 +13,11 @@ from torch.utils.checkpoint import checkpoint
 from cpu_adam import AdamW
 from device import Device
 from engine.records import _side_of, real_tokens
+from layers import _packing
 from layers.notes import Notes
 from model import Unit, Weights
 from replay import reseed, seed_of, takes_notes
-from state import States, decays
+from state import HostState, States, decays
 from stream import Batch, Step
 
 
@@ -26,8 +27,20 @@ def tensors(states: States, plane: str = "weight") -> Weights:
     for state in states.values():
         if plane != "weight" and not state.train:
             continue
+        if state.unit.packed:
+            found |= _decoded(state)
+            continue
         parts = [(w.read() if plane == "weight" else getattr(w, plane)).clone() for _, w in state.windows(write=False)]
         found |= {state.unit.prefix + name: t for name, t in state.layout.bind(torch.cat(parts)).items()}
+    return found
+
+
+def _decoded(state: HostState) -> Weights:
+    held, found = state.layout.bind(state.weight), {}
+    for name, packing in state.unit.packed.items():
+        out, found[state.unit.prefix + name] = packing.arranged(torch.empty(state.unit.shapes[name]))
+        operands = packing.operands(held[name + _packing.CODES], held[name + _packing.SCALES], out)
+        _packing.decode_in_bands(packing, operands | _packing.TABLES)
     return found
 
 

@@ -110,7 +110,8 @@ def _sample(o: Options, reading: ExitStack) -> None:
     context = min(longest, config.get("max_position_embeddings") or longest)
     s = Settings(eval_only=True, eval_iters=1, compile=False, batch_size=o.num_samples, block_size=context)
     s = follow_device(replace(s, device=o.device, dtype=o.dtype))
-    origin, device = Origin(for_run(folder.adapted_shape, s), folder, ragged=True), Device(str(s.device), s.torch_dtype)
+    shape = replace(folder.adapted_shape, tuning=replace(folder.adapted_shape.tuning, published=folder._packings()))
+    origin, device = Origin(for_run(shape, s), folder, ragged=True), Device(str(s.device), s.torch_dtype)
 
     decode = partial(codec.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     before = decode(prompt)

@@ -5,6 +5,7 @@ and lo is the low half read as signed, so b = (hi << 16) + lo exactly. hi goes t
 """
 
 import math
+import os
 from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -18,6 +19,7 @@ from tqdm import tqdm
 from configure import machine
 from device import Device, host_empty
 from disk import WINDOW, Scratch
+from layers import _packing
 from model import Shapes, Unit, Weights
 from replay import seed_of
 
@@ -57,7 +59,7 @@ class Layout:
 
 def raw(t: Tensor) -> np.ndarray:
     """A tensor's bit patterns. numpy works on one thread, which suits callers that are a pool already."""
-    return t.view(torch.uint16 if t.itemsize == 2 else torch.uint32).numpy()
+    return t.view({1: torch.uint8, 2: torch.uint16, 4: torch.uint32}[t.itemsize]).numpy()
 
 
 class Planes(NamedTuple):
@@ -83,8 +85,12 @@ class Planes(NamedTuple):
     def write(self, values: Tensor) -> None:
         """Set the weights from fp32."""
         bits = raw(values)
-        raw(self.weight)[:] = bits if self.weight.dtype == torch.float32 else (bits + 0x8000) >> 16
-        if self.lo is not None:
+        if self.weight.dtype == torch.float32:
+            raw(self.weight)[:] = bits
+        elif self.lo is None:  # with no low half to make up for it, a tie goes to even, as it does in torch
+            raw(self.weight)[:] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        else:
+            raw(self.weight)[:] = (bits + 0x8000) >> 16
             raw(self.lo)[:] = bits
 
 
@@ -92,11 +98,11 @@ class HostState:
     """This rank's share of one unit. With a `scratch`, the planes that the device never reads live on disk."""
 
     def __init__(self, unit: Unit, device: Device, train: bool = True, scratch: Scratch | None = None) -> None:
-        self.unit, self.layout, self.train = unit, Layout(unit.shapes, device.ranks.size), train
+        self.unit, self.layout, self.train = unit, Layout(unit._held, device.ranks.size), train
         self.step = 0  # updates so far: a non-finite gradient can skip one unit and not another
         n = self.layout.share
         self.start = device.ranks.rank * n
-        self.weight = device.pinned(n, device.dtype)
+        self.weight = device.pinned(n, torch.uint8) if unit.packed else device.pinned(n, device.dtype)
         self._width = cold_bytes(device.dtype) if train else 0
         self._scratch = scratch
         if scratch and train:
@@ -169,7 +175,12 @@ def initialise(states: States, seed: int) -> None:
     def fill(state: HostState, name: str, offset: int, planes: Planes) -> None:
         block, skip = divmod(offset, _BLOCK)
         generator = torch.Generator().manual_seed(seed_of(seed, state.unit.prefix + name, block))
-        n = min(_BLOCK, math.prod(state.unit.shapes[name]) - block * _BLOCK)
-        planes.write(state.unit.init(name, n, generator)[skip : skip + len(planes.weight)])
+        n = min(_BLOCK, math.prod(state.layout.shapes[name]) - block * _BLOCK)
+        ours = slice(skip, skip + len(planes.weight))
+        if state.unit.packed:
+            tensor, kind = os.path.splitext(name)
+            planes.weight.copy_(_packing.random_bytes(state.unit.packed[tensor], kind, n, generator)[ours])
+        else:
+            planes.write(state.unit.init(name, n, generator)[ours])
 
     each_block(states, fill, "initialising", write=True)

@@ -7,12 +7,13 @@
     Adam                                      [ 3 ]      [ 2 ]      [1][0]
 
 Every micro-batch passes through a unit before the next unit arrives. This file has the two passes and the uploads.
-In engine/, lanes.py has the threads beside compute, waiting.py what forward leaves for backward, gradients.py
-the last two rows of the picture, statistics.py the losses that blocks add, and _sides.py the side tensors.
+In engine/, lanes.py has the threads beside compute, _slots.py the weights' places, waiting.py what forward leaves for
+backward, gradients.py the picture's last two rows, statistics.py the losses that blocks add, and _sides.py the side
+tensors.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import repeat
@@ -23,6 +24,7 @@ from torch import Tensor
 import cpu_adam
 from device import Device, wait
 from engine._sides import Sides
+from engine._slots import Slots
 from engine.gradients import Gradients, Optimize
 from engine.lanes import Lanes
 from engine.records import RING, Batch, Step, _side_of, real_tokens
@@ -54,18 +56,18 @@ class Engine:
         keep_bytes: float = math.inf,  # until those hold this much
         roomy: bool = False,  # blocks may remember what is large but slow to recompute
         threads: int = 1,  # for Adam
+        stay: Collection[str] = (),  # the frozen states that stay on the device,
+        in_place: bool = False,  # or that it reads where they lie
     ) -> None:
         self.states, self.device = states, device
         self.units = [
             unit if states[unit.name].train else replace(unit, frozen=frozenset(unit.shapes)) for unit in units
         ]
-        self._parts = {unit.name: [states[part.name] for part in unit.parts()] for unit in units}
         self._lowest = lowest_trained(self.units)  # backward stops there
         self.figures: dict[str, float] = {}  # what the units' penalties say of the last step
         self._runner = runner or Runner()
         self._chunk, self._roomy, self._threads = chunk, roomy, threads
-        largest = max(sum(state.layout.size for state in parts) for parts in self._parts.values())
-        self._slots = [device.empty(largest, device.dtype) for _ in range(2)]
+        self._slots = Slots(units, states, device, self._runner, stay, in_place)
         self._lanes = Lanes(device)
         self._waiting = Waiting(self.units, device, self._lanes, spill, spill_size, keep, keep_bytes)
         self._gradients = Gradients(units, states, device, self._lanes, grad_clip, clip_mode)
@@ -236,17 +238,10 @@ class Engine:
             if following is not None:
                 arriving = self._upload(units[following], following % 2)
             wait(filled)  # a unit is computed only after its upload
-            places = self._places(units[i], i % 2)
-            yield {name: t for state, place in places for name, t in state.layout.bind(place).items()}
-
-    def _places(self, unit: Unit, slot: int) -> list[tuple[HostState, Tensor]]:
-        """Where a unit's trained and frozen weights lie in a slot."""
-        parts = self._parts[unit.name]
-        sizes = [state.layout.size for state in parts]
-        return list(zip(parts, self._slots[slot][: sum(sizes)].split(sizes)))
+            yield self._slots.weights(units[i], i % 2)
 
     def _upload(self, unit: Unit, slot: int) -> Future:
-        device, places = self.device, self._places(unit, slot)
+        device, places = self.device, self._slots.to_fill(unit, slot)
         ours = [device.ranks.share(place) for _, place in places]
         updated = self._gradients.updated.get(unit.name)
         on_host = [state.weight for state, _ in places]

@@ -15,8 +15,7 @@ class _Row(NamedTuple):
     what: str
     measured: int  # tokens a second
     words: str  # the nearest run of ours
-    model: str | None = None  # a published shape,
-    changes: dict[str, Any] = {}  # and how this one differs
+    model: str | None = None  # a published shape
 
 
 _QWEN3 = "--n_kv_head=8 --vocab_size=151936 --qk_norm --block_size=1024 --batch_size=8 --step_tokens=65536"
@@ -24,7 +23,6 @@ _QWEN3_8B = f"{_QWEN3} --n_layer=36 --n_embd=4096 --n_head=32 --n_hidden=12288"
 _QWEN3_14B = f"{_QWEN3} --n_layer=40 --n_embd=5120 --n_head=40 --n_hidden=17408"
 _7B = "configure/gpt7b.py --step_tokens=524288"
 _MIXTURE = "--machine=H100 --block_size=4096 --batch_size=8 --step_tokens=327680"
-_20B = {"num_hidden_layers": 24, "num_local_experts": 32}
 DENSE = [
     _Row("Qwen3-8B, streamed, RTX 4090", 2398, f"{_QWEN3_8B} --machine=RTX4090"),
     _Row("Qwen3-14B, streamed, RTX 4090", 1405, f"{_QWEN3_14B} --machine=RTX4090"),
@@ -40,7 +38,7 @@ DENSE = [
 ]
 MIXTURES = [
     _Row("Qwen3-30B-A3B, each of 8 H100s", 12040, _MIXTURE, "Qwen/Qwen3-30B-A3B"),
-    _Row("gpt-oss-20b, each of 8 H100s", 13058, _MIXTURE, "openai/gpt-oss-120b", _20B),
+    _Row("gpt-oss-20b, each of 8 H100s", 13058, _MIXTURE, "openai/gpt-oss-20b"),
     _Row("gpt-oss-120b, each of 64 H100s", 7626, _MIXTURE, "openai/gpt-oss-120b"),
 ]
 
@@ -48,7 +46,7 @@ MIXTURES = [
 def predicted(row: _Row) -> float:
     """Tokens a second."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        shape = published.stand_in(row.model, Path(folder), **row.changes) if row.model else []
+        shape = published.stand_in(row.model, Path(folder)) if row.model else []
         o, _ = settings.read([*row.words.split(), *shape, "--clip_mode=running", "--dry_run=True"], Options)
         figures = predict.run(o)
     return figures["tokens"] / figures["seconds"]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import memory, parity, published, rates, step
+from benchmarks import _packed, memory, parity, published, rates, step
 from benchmarks.isolate import Failed, isolated
 from benchmarks.options import Options, derived
 from configure import machine
@@ -105,6 +105,7 @@ _PARTS: dict[str, Callable[[Options], Any]] = {
     "plan": _plan,
     "throughput": _throughput,
     "rates": rates.flags,
+    "decoding": _packed.decoding,
     "gpt-oss-speed": partial(_cut_throughput, "configure/gpt_oss_120b.py", 2),
     "qwen3.5-speed": partial(_cut_throughput, "configure/qwen3_5_27b.py", 8),
     "resident": _against_resident,

@@ -20,6 +20,7 @@ class Options(Settings):
     plan        the plan's device memory against the real step on tensors without storage
     memory      measured memory against depth and against context
     disk        save, load, resume and state_dir, beside the disk's own rate
+    packed      the RAM and the loading of frozen weights in MXFP4 and FP8
     data        preparation beside the tokenizer's own rate, its memory and the loader's, and padding
     gpu-check   everything that needs a GPU, into one report; a small form where there is none
     """

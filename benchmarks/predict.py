@@ -79,6 +79,11 @@ def run(o: Options) -> dict[str, Any]:
         title if own_rates else f"{title}, {_cards.caveats(card)}",
         f"assuming {', '.join(assumed)}, and {gb(sum(plan.host.values()))} of RAM",
         f"{plan.keep} blocks keep their activations, and the inputs of {plan.spill} wait on the host",
+        *(
+            [f"{gb(staying)} of frozen weights stay on the device"]
+            if (staying := plan.device["frozen weights"])
+            else []
+        ),
         f"{seconds:.1f} s a step, {tokens / seconds:,.0f} tokens/s, {86400e-6 * tokens / seconds:,.0f}M tokens a day, "
         f"{tflops:.0f} model TFLOP/s",
         "busy: " + ", ".join(f"{lane} {share:.1%}" for lane, share in busy.items()),

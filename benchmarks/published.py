@@ -70,6 +70,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "full_attention_interval": 4,
     },
 }
+CONFIGS["openai/gpt-oss-20b"] = CONFIGS["openai/gpt-oss-120b"] | {"num_hidden_layers": 24, "num_local_experts": 32}
+_MXFP4, _FP8 = {"quant_method": "mxfp4"}, {"quant_method": "fp8", "weight_block_size": [128, 128]}
+CONFIGS["Qwen/Qwen3-30B-A3B-FP8"] = CONFIGS["Qwen/Qwen3-30B-A3B"] | {"quantization_config": _FP8}
+for _size in ("20b", "120b"):
+    CONFIGS[f"openai/gpt-oss-{_size}"]["quantization_config"] = _MXFP4
 
 
 def stand_in(name: str, folder: Path, **changes: Any) -> list[str]:

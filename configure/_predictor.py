@@ -3,6 +3,7 @@
 The schedule is stream.py's, with a clock for each lane in place of its thread. A test holds the two together.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import cycle
@@ -37,22 +38,28 @@ def attention_share(card: Card, needs: Needs) -> float:
     return work / time
 
 
+def decoding_bytes(unit: Unit) -> int:
+    """What each visit reads and writes in the device's memory, to decode the unit's packed tensors."""
+    return sum(rates.size(p.byte_shapes(name)) + 2 * math.prod(p.matrices) for name, p in unit.packed.items())
+
+
 def durations(needs: Needs, plan: "Plan", card: Card) -> Durations:
     units, ranks = needs.units, needs.ranks
     load, micro_batches = needs.typical_load()
     share = attention_share(card, needs)
-    forward, backward = rates.compute_seconds(units, load, card.rates, needs.chunk, plan.keep, plan.roomy, share)
+    forward, backward = rates.compute_seconds(units, load, card.rates, plan.chunk, plan.keep, plan.roomy, share)
 
     def of_job(job: str, i: int) -> float:
         """Ranks share the work, and those of one host its memory."""
         if job in ("forward", "backward"):
-            return (forward[i] if job == "forward" else backward[len(units) - 1 - i]) * micro_batches / ranks.size
+            once = forward[i] if job == "forward" else backward[len(units) - 1 - i]
+            return decoding_bytes(units[i]) / card.rates.device_gbs / 1e9 + once * micro_batches / ranks.size
         if job == "update":
             return rates.adam_seconds(needs.trained[units[i].name], units[i].name in needs.on_disk, card.rates)
         if job == "inputs":
             return rates.link_seconds(plan.spill_size, card.rates)
-        moved = units[i].shapes if job == "weights" else units[i].trained
-        return rates.link_seconds(rates.size(moved) / ranks.size, card.rates)
+        moved = needs._passing(units[i].name, plan.stay) / 2 if job == "weights" else rates.size(units[i].trained)
+        return rates.link_seconds(moved / ranks.size, card.rates)
 
     return of_job
 

@@ -1,8 +1,10 @@
-"""Adapters on gpt-oss-120b's attention, on one GPU of 32 GB with 256 GB of RAM. Point dataset at your own.
+"""Adapters on gpt-oss-120b, on a desktop: one GPU of 24 GB, and 80 GB of RAM. Point dataset at your own.
 
-host    116.83B frozen x 2 B = 234 GB, and 12M in adapters x 14 B = 0.2 GB.
-device  two slots for a block of 3.21B x 2 B = 13 GB, and 37 saved inputs x 32,768 tokens x 2,880 x 2 B = 7 GB.
-step    The weights go up twice in a step, 467 GB in all, so more tokens a step cost little more time.
+host    114.66B expert weights x 0.53 B, as published = 61 GB, and 2.17B others x 2 B = 4 GB.
+device  one decoded block of 3.19B x 2 B = 6 GB, two slots for a packed one = 3.5 GB, and the saved inputs that fit.
+step    The weights go up twice in a step, 130 GB in all, so more tokens a step are more efficient.
+
+With 96 GB of RAM, --lora_targets=all-linear,experts adapts the experts too. On a larger card, raise batch_size to 8.
 """
 
 out_dir = "out-gpt-oss-120b-lora"
@@ -13,8 +15,8 @@ lora_rank = 16
 lora_alpha = 32
 
 step_tokens = 32_768
-batch_size = 4
-block_size = 4096
+batch_size = 2
+block_size = 2048
 
 learning_rate = 2e-4
 warmup_iters = 20

@@ -1,5 +1,6 @@
 """The bytes that a run needs, worked out from its units' own costs. plan.py fits them to a machine."""
 
+import copy
 import math
 from collections import Counter
 from functools import cached_property, lru_cache
@@ -12,8 +13,9 @@ from configure.settings import Settings
 from disk import BUFFER_BYTES
 from engine import _grouping
 from engine.records import LEAST_REAL, RING, padded_length
+from layers import _packing
 from layers.costs import Costs, Load
-from layers.unit import costs_of, lowest_trained
+from layers.unit import Unit, costs_of, lowest_trained
 from ranks import Ranks
 from state import Layout, cold_bytes
 
@@ -78,8 +80,14 @@ _units = lru_cache(16)(model.units)
 
 
 @lru_cache(16)
-def _sizes(c: model.GPT, ranks: int) -> dict[str, int]:
-    return {part.name: Layout(part.shapes, ranks).size for unit in _units(c) for part in unit.parts()}
+def _parts(c: model.GPT, ranks: int) -> dict[str, list[tuple[Unit, int]]]:
+    """Each unit's, with the elements that the host holds of them."""
+    return {unit.name: [(part, Layout(part._held, ranks).size) for part in unit.parts()] for unit in _units(c)}
+
+
+@lru_cache(16)
+def _most_decoded(c: model.GPT) -> int:
+    return max(Layout({name: unit.shapes[name] for name in unit.packed}).size for unit in _units(c))
 
 
 @lru_cache(16)
@@ -107,7 +115,8 @@ class Needs:
         self.s, self.units = s, _units(c)
         self.ranks, self.ragged = ranks, ragged
         self._lengths = lengths
-        self._count_state(_sizes(c, ranks.size))
+        self._count_weights(_parts(c, ranks.size), _most_decoded(c))
+        self._count_state(_parts(c, ranks.size))
 
         self._padding = _padding(s, c, ragged)
         multiple = self._padding[0]
@@ -127,9 +136,25 @@ class Needs:
         self.inputs = self._micro_batches * self._one_input  # of one block
         self.evaluated_inputs = min(2 * self._micro_batches, s.eval_iters + uneven) * self._one_input
 
-    def _count_state(self, sizes: dict[str, int]) -> None:
+    def _count_weights(self, parts: dict[str, list[tuple[Unit, int]]], most_decoded: int) -> None:
+        e = self.s.torch_dtype.itemsize
+        self._held = {unit: {p.name: n if p.packed else e * n for p, n in its} for unit, its in parts.items()}  # bytes
+        frozen = [(unit, p.name) for unit, its in parts.items() for p, _ in its if not (p.trained and self.s.trains)]
+        self._frozen = {name: self._held[unit][name] for unit, name in frozen}
+        self._decoded_slot = e * most_decoded
+
+    def _passing(self, unit: str, stay: frozenset[str]) -> int:
+        """The bytes that go up at each visit to a unit."""
+        return sum(n for name, n in self._held[unit].items() if name not in stay)
+
+    def _with_chunk(self, chunk: int) -> "Needs":
+        needs = copy.copy(self)
+        needs.chunk = chunk
+        return needs
+
+    def _count_state(self, parts: dict[str, list[tuple[Unit, int]]]) -> None:
         s, ranks = self.s, self.ranks
-        self._slot = max(sum(sizes[part.name] for part in unit.parts()) for unit in self.units)
+        sizes = {part.name: n for its in parts.values() for part, n in its}
         self._trained_sizes = {unit.name: sizes[unit.name] for unit in self.units if unit.trained and s.trains}
         self._largest_trained = max(self._trained_sizes.values(), default=0)
         # What follows is this host's share.
@@ -192,11 +217,13 @@ class Needs:
         ]
         return self._micro_batches * self._load.tokens * sum(widths)
 
-    def fixed_on_device(self, roomy: bool, keeping: bool) -> dict[str, int]:
+    def fixed_on_device(self, roomy: bool, keeping: bool, stay: frozenset[str] = frozenset()) -> dict[str, int]:
         e, ids = self._load.itemsize, _TOKEN_BYTES * self._micro_batches * self._load.tokens
         head = self.units[-1].costs(self._load._replace(tokens=self.chunk))
-        slots = {"weight slots": 2 * e * self._slot, "side tensors": self._side_bytes()}
-        in_forward = max(costs.forward_scratch for costs in (*self._costs, head))
+        passing = max(self._passing(unit, stay) for unit in self._held)
+        slots = {"weight slots": 2 * passing + self._decoded_slot, "side tensors": self._side_bytes()}
+        decoding = 0 if self._load.compiled else min(_packing.SCRATCH, 10 * self._decoded_slot)
+        in_forward = max(decoding, *(costs.forward_scratch for costs in (*self._costs, head)))
         if not self.s.trains:
             return slots | {"working": in_forward + 2 * ids}
         # The plan counts a block's kept graph, or its remembered attention, under another heading.
@@ -216,7 +243,7 @@ class Needs:
             sum(self.trained.values()) if self.s.keeps_gradients else RING * max(self.trained.values(), default=0)
         )
         return {
-            "weights": e * self.parameters,
+            "weights": self.ranks.local_size * sum(sum(it.values()) for it in self._held.values()) // self.ranks.size,
             "optimizer": self._optimizer_in_ram,
             "disk buffers": self.ranks.local_size * BUFFER_BYTES if self.on_disk else 0,
             "gradients": e * gradients,

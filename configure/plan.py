@@ -1,9 +1,11 @@
 """The plan: what a run will hold on the host and on the device, worked out before anything is allocated."""
 
 import bisect
+import math
 import re
 import textwrap
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ import model
 from configure import _cards, _predictor, advice, machine
 from configure.needs import Needs, checkpoint_bytes, checkpoint_room, older_weights, trained_parameters
 from configure.settings import Settings, for_run
+from formats import _published
+from formats.arrangement import PLAIN
 from ranks import Ranks
 from refusal import Refusal
 
@@ -21,6 +25,7 @@ __all__ = ["RESERVE", "Plan", "Planner", "checkpoint_room", "count", "gb"]
 RESERVE = "reserve"  # the part that is no tensor: the runtime, the CUDA context and fragmentation
 # Beside kept activations, this share of their size stays free. RAM has other users, and malloc gives little back.
 _KEPT_MARGIN_ON_GPU, _KEPT_MARGIN_IN_RAM = 0.05, 1.0
+_LEAST_CHUNK = 256  # tokens; with fewer, the head's products wait for its weights
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,16 @@ class Plan:
     roomy: bool = False  # blocks remember what is large but slow to recompute
     on_disk: frozenset[str] = frozenset()  # the units whose optimizer state is in state_dir
     micro_batch: tuple[int, int] = (1, 1)  # the largest, as rows and their length
+    stay: frozenset[str] = frozenset()  # the frozen states that stay on the device,
+    in_place: bool = False  # or that it reads where they lie, as its memory is the host's
 
     @property
     def keep_bytes(self) -> int:
         return self.device.get("kept activations", 0)
 
     def for_engine(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("chunk", "spill", "spill_size", "keep", "keep_bytes", "roomy")}
+        names = ("chunk", "spill", "spill_size", "keep", "keep_bytes", "roomy", "stay", "in_place")
+        return {name: getattr(self, name) for name in names}
 
     def lacks(self) -> dict[str, int]:
         short = {"host": sum(self.host.values()) - self.host_free}
@@ -117,18 +125,64 @@ class Planner:
             return p
         lacks = " and ".join(f"{gb(n)} of {where} memory" for where, n in p.lacks().items())
         ways = advice.ways_to_fit(s, c, self._speed, lambda s: self._spare_ram(self.plan(s, c)))
-        raise Refusal(f"this run does not fit: it lacks {lacks}. It would fit with {', or with '.join(ways)}")
+        packed = self._packed_releases(s, c)
+        raise Refusal(f"this run does not fit: it lacks {lacks}. It would fit with {', or with '.join(ways)}{packed}")
+
+    def _packed_releases(self, s: Settings, c: model.GPT) -> str:
+        """What a quantised release of the same model would change."""
+        if c.tuning.published or s.init_from == "scratch":
+            return ""
+        adapters = {} if s.lora_rank or s.eval_only else {"lora_rank": 16}
+        s, verdicts = replace(s, **adapters), []  # type: ignore[arg-type]
+        if not self._fit(self.needs(s, c), stays=False).lacks():
+            return ""
+        for config in ({"quant_method": "fp8", "weight_block_size": [128, 128]}, {"quant_method": "mxfp4"}):
+            if published := _published.packings(model.units(c), config, PLAIN):
+                p = self._fit(self.needs(s, replace(c, tuning=replace(c.tuning, published=published))), stays=False)
+                verdicts.append(f"in {str(config['quant_method']).upper()} would {'not ' * bool(p.lacks())}fit")
+        return f". {'With adapters, a' if adapters else 'A'} release {', and one '.join(verdicts)}"
 
     def most_tokens(self, s: Settings, c: model.GPT) -> int:
         """The largest step that fits, of whole micro-batches."""
 
         def too_many(micro_batches: int) -> bool:
             larger = replace(s, gradient_accumulation_steps=micro_batches, step_tokens=None, recompute="all")
-            return bool(self.plan(larger, c).lacks())
+            return bool(self._fit(self.needs(larger, c), stays=False).lacks())
 
         return bisect.bisect(range(1, 2**20), False, key=too_many) * s.batch_size * s.block_size
 
-    def _fit(self, needs: Needs) -> Plan:
+    def _fit(self, needs: Needs, stays: bool = True) -> Plan:
+        """`stays` puts spare memory to use for frozen weights too, which never decides whether a run fits."""
+        plan = self._fit_activations(needs)
+        if plan.lacks():
+            needs, plan = self._with_a_smaller_chunk(needs) or (needs, plan)
+        if plan.lacks() or self._one_pool or not (stays and needs._frozen):
+            return plan
+        keeps = {plan.keep * quarters // 4 for quarters in range(5)}
+        choices = [self._staying(needs, plan.roomy, plan.spill, keep) for keep in sorted(keeps, reverse=True)]
+        return min(choices, key=partial(self._seconds, needs))
+
+    def _with_a_smaller_chunk(self, needs: Needs) -> tuple[Needs, Plan] | None:
+        """The largest that fits, if any does."""
+        found = None
+        for halvings in range((needs.chunk // _LEAST_CHUNK).bit_length() - 1, 0, -1):
+            smaller = needs._with_chunk(needs.chunk >> halvings)
+            plan = self._fit_activations(smaller)
+            if plan.lacks():
+                break
+            found = smaller, plan
+        return found
+
+    def _staying(self, needs: Needs, roomy: bool, spill: int, keep: int) -> Plan:
+        """With as many frozen states on the device as it safely holds: the first, whose uploads nothing hides."""
+
+        def with_first(n: int) -> Plan:
+            return self._with(needs, roomy, spill, keep, frozenset(list(needs._frozen)[:n]))
+
+        counts = range(1, len(needs._frozen) + 1)
+        return with_first(bisect.bisect(counts, False, key=lambda n: self._is_crowded(needs, with_first(n))))
+
+    def _fit_activations(self, needs: Needs) -> Plan:
         if not needs.s.trains:
             return self._with(needs)
         if needs.s.recompute == "auto":
@@ -146,23 +200,29 @@ class Planner:
 
     def _keeping(self, needs: Needs, plan: Plan) -> Plan:
         """With as many graphs kept as the spare memory safely holds."""
-
-        def too_many(keep: int) -> bool:
-            trial = self._with(needs, plan.roomy, keep=keep)
-            margin = int((_KEPT_MARGIN_ON_GPU if needs.s.on_gpu else _KEPT_MARGIN_IN_RAM) * trial.keep_bytes)
-            if self._one_pool:
-                trial = replace(trial, host_free=trial.host_free - margin * self._ranks.local_size)
-            if needs.s.on_gpu and trial.device_free:
-                trial = replace(trial, device_free=trial.device_free - margin)
-            return bool(trial.lacks())
-
-        keep = 0 if plan.spill else bisect.bisect(range(1, len(needs.blocks) + 1), False, key=too_many)
+        counts = range(1, 1 if plan.spill else len(needs.blocks) + 1)
+        keep = bisect.bisect(
+            counts, False, key=lambda n: self._is_crowded(needs, self._with(needs, plan.roomy, keep=n))
+        )
         return self._with(needs, plan.roomy, keep=keep) if keep else plan
 
-    def _with(self, needs: Needs, roomy: bool = False, spill: int = 0, keep: int = 0) -> Plan:
+    def _is_crowded(self, needs: Needs, plan: Plan) -> bool:
+        margin = int((_KEPT_MARGIN_ON_GPU if needs.s.on_gpu else _KEPT_MARGIN_IN_RAM) * plan.keep_bytes)
+        if self._one_pool:
+            plan = replace(plan, host_free=plan.host_free - margin * self._ranks.local_size)
+        if needs.s.on_gpu and plan.device_free:
+            plan = replace(plan, device_free=plan.device_free - margin)
+        return bool(plan.lacks())
+
+    def _with(
+        self, needs: Needs, roomy: bool = False, spill: int = 0, keep: int = 0, stay: frozenset[str] = frozenset()
+    ) -> Plan:
         s, local = needs.s, self._ranks.local_size
         waiting = needs.waiting(roomy)
-        device = needs.fixed_on_device(roomy, keeping=keep > 0)
+        in_place = self._one_pool and self._ranks.size == 1  # with more, each holds only its share
+        stay = frozenset(needs._frozen) if in_place else stay
+        device = needs.fixed_on_device(roomy, keep > 0, stay)
+        device["frozen weights"] = 0 if in_place else sum(needs._frozen[name] for name in stay)
         if s.trains:
             # The head's inputs become the gradients. With any spilled, one more block's are on their way.
             on_device = waiting[min(spill, len(waiting) - 2) if spill else 0 : len(waiting) - keep]
@@ -181,18 +241,22 @@ class Planner:
         host[RESERVE] = local * (4 * 10**9 if s.on_gpu else 5 * 10**8 + sum(device.values()) // 4)
         choices: dict[str, Any] = dict(spill=spill, spill_size=spill_size, chunk=needs.chunk, keep=keep, roomy=roomy)
         choices |= dict(scratch=needs.scratch, on_disk=needs.on_disk, micro_batch=needs.largest_shape)
-        return Plan(host, device, self._host_free, self._device_free, **choices)
+        return Plan(host, device, self._host_free, self._device_free, stay=stay, in_place=in_place, **choices)
 
     def _spare_ram(self, p: Plan) -> int:
         return p.host_free - sum(p.host.values())
 
     def _speed(self, s: Settings, c: model.GPT) -> float | None:
-        """Tokens a second, for comparing settings; None if they do not fit. An unknown card is taken for an H100."""
+        """Tokens a second, for comparing settings; None if they do not fit."""
         needs = self.needs(s, c)
         p = self._fit(needs)
         if p.lacks():
             return None
-        return needs.typical_tokens / _predictor.step(needs, p, self._card or _cards.named("H100"))[0]
+        return needs.typical_tokens / self._seconds(needs, p)
+
+    def _seconds(self, needs: Needs, p: Plan) -> float:
+        """For comparisons. An unknown card is taken for an H100."""
+        return _predictor.step(needs, p, self._card or _cards.named("H100"))[0]
 
     def _tokens_that_keep_all(self, s: Settings, c: model.GPT, blocks: int) -> int:
         """The largest step at which every block would keep its activations."""
@@ -202,7 +266,10 @@ class Planner:
             step = {"batch_size": batch_size, "gradient_accumulation_steps": rows // batch_size}
             return replace(s, **step, step_tokens=None, recompute="auto")  # type: ignore[arg-type]
 
-        rows = bisect.bisect(range(1, 2**20), False, key=lambda rows: self.plan(with_rows(rows), c).keep < blocks)
+        def too_many(rows: int) -> bool:
+            return self._fit_activations(self.needs(with_rows(rows), c)).keep < blocks
+
+        rows = bisect.bisect(range(1, 2**20), False, key=too_many)
         return rows and with_rows(rows).rows * s.block_size
 
     def describe(self, s: Settings, c: model.GPT, carried: int = 0) -> str:
@@ -214,6 +281,8 @@ class Planner:
             "host": _parts(p.host, p.host_free),
             "device": _parts(p.device, p.device_free),
         }
+        if frozen := self._frozen_row(needs, p, c):
+            rows["frozen"] = frozen
         if s.trains:
             rows |= self._training_rows(needs, p, c)
         if s.save and not s.eval_only:
@@ -235,6 +304,19 @@ class Planner:
             text += f"; {count(trained)}{where} train, and the rest are frozen"
         return text
 
+    def _frozen_row(self, needs: Needs, p: Plan, c: model.GPT) -> str:
+        tuning, told = for_run(c, needs.s).tuning, []
+        if tuning.packed:
+            n = sum(math.prod(packing.matrices) for _, packing in tuning.packed)
+            told.append(f"{count(n)} parameters stay in {min(tuning.packed)[1].method.upper()}, as published")
+        elif any(name in tuning.frozen for name, _ in tuning.published):
+            told.append("quantised tensors are decoded, as checkpoints hold them so; with adapters they stay packed")
+        if p.stay and needs.s.on_gpu:
+            staying = gb(sum(needs._frozen[name] for name in p.stay))
+            where = "are used where they lie" if p.in_place else "stay on the device"
+            told.append(f"{staying} of {gb(sum(needs._frozen.values()))} {where}")
+        return "; ".join(told)
+
     def _training_rows(self, needs: Needs, p: Plan, c: model.GPT) -> dict[str, str]:
         s, blocks = needs.s, len(needs.blocks)
         shape = f"{s.micro_batches} x {s.batch_size} x {s.block_size}"
@@ -243,7 +325,14 @@ class Planner:
         rows = {"step": f"{needs.typical_tokens:,} tokens ({shape}); at most {self.most_tokens(s, c):,} would fit"}
         enough = self._tokens_that_keep_all(s, c, blocks)
         rows["keep"] = f"{p.keep} of {blocks} blocks keep their activations; "
-        rows["keep"] += f"all would at up to {enough:,} tokens a step" if enough else "no step is small enough for all"
+        if p.keep < blocks and enough >= needs.typical_tokens and p.stay and not p.in_place:
+            rows["keep"] += "frozen weights gain more from the rest of the memory"
+        else:
+            rows["keep"] += (
+                f"all would at up to {enough:,} tokens a step" if enough else "no step is small enough for all"
+            )
+        if p.chunk < needs.chunk:
+            rows["head"] = f"takes {p.chunk:,} tokens at a time, and not {needs.chunk:,}, so that the run fits"
         if p.spill:
             rows["spill"] = f"the inputs of the first {p.spill} of {blocks} blocks wait for backward on the host"
         length, unit = (s.max_iters, "step") if s.epochs is None else (s.epochs, "epoch")

@@ -18,10 +18,10 @@ class Rates(NamedTuple):
 
 
 MACHINES = {
-    "H200": Rates(141, 650, 40, 110, 4000, expert_tflops=430),
-    "H100": Rates(80, 675, 40, 110, 2800, expert_tflops=430),
-    "GH200": Rates(96, 650, 150, 220, 3400, expert_tflops=430),
-    "B200": Rates(180, 1300, 40, 110, 6500, expert_tflops=850),
+    "H200": Rates(141, 650, 40, 110, 4000, expert_tflops=390),
+    "H100": Rates(80, 675, 40, 110, 2800, expert_tflops=390),
+    "GH200": Rates(96, 650, 150, 220, 3400, expert_tflops=390),
+    "B200": Rates(180, 1300, 40, 110, 6500, expert_tflops=780),
     "A100": Rates(80, 240, 19, 45, 1700, expert_tflops=170),
     "RTXPRO6000": Rates(96, 345, 40, 60, 1500, expert_tflops=250),
     "RTX5090": Rates(32, 210, 40, 40, 1500, expert_tflops=165),
@@ -61,10 +61,10 @@ def compute_seconds(
         """`products` are FLOP of both kinds, in the proportion that forward has them."""
         passes = products / (costs.products + costs.experts or 1)
         dense = passes * costs.products + attention / attention_share
-        in_products = (dense / rates.tflops + passes * costs.experts / rates.expert_tflops) / 1e12
-        # An expert has too few rows for its products to hide the reading of its weights.
+        # An expert may have too few rows for its products to hide the reading of its weights. The two overlap in part.
         stacks = passes * load.itemsize * size(unit.shapes) if costs.experts else 0
-        return in_products + (traffic + stacks) / rates.device_gbs / 1e9 + launches * _LAUNCH_SECONDS
+        in_experts = math.hypot(passes * costs.experts / rates.expert_tflops / 1e12, stacks / rates.device_gbs / 1e9)
+        return dense / rates.tflops / 1e12 + in_experts + traffic / rates.device_gbs / 1e9 + launches * _LAUNCH_SECONDS
 
     forward, backward, lowest = [], [], lowest_trained(units)
     *body, head = costs_of(units, load)

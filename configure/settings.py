@@ -95,7 +95,7 @@ class Settings:
     lora_rank: int = option(0, "train adapters of this rank in place of the model; 0 trains the model", 0, 2**16)
     lora_alpha: float | None = option(None, "adapters are scaled by this over the rank (default: the rank)", 1e-9)
     lora_targets: str | None = option(
-        None, "the matrices to adapt, as in q_proj,v_proj (default: attention's and the MLP's)"
+        None, "the matrices to adapt, as in q_proj,v_proj or all-linear,experts (default: all-linear)"
     )
     state_ram_gb: float = option(0.0, "with state_dir: this much of that state stays in RAM", 0, 10**9)
     bias: bool = option(False, "nanoGPT's setting, which can only be False; see qkv_bias")
@@ -223,6 +223,13 @@ def adapters_of(s: Settings) -> Tuning:
     return Tuning(rank=s.lora_rank, alpha=s.lora_alpha or s.lora_rank, targets=tuple(listed(s.lora_targets)) or ("*",))
 
 
+def _packed_for(tuning: Tuning, s: Settings) -> Tuning:
+    """Frozen tensors stay as they were published, unless they go into checkpoints, from which they return decoded."""
+    if s.lora_rank or s.eval_only:
+        return replace(tuning, packed=tuning.published)
+    return replace(tuning, packed=frozenset(it for it in tuning.published if it[0] in tuning.frozen and not s.save))
+
+
 def for_run(c: GPT, s: Settings) -> GPT:
     """`c` with what belongs to the run and not to the weights."""
     if s.on_gpu and c.head_dim % 8:
@@ -231,7 +238,8 @@ def for_run(c: GPT, s: Settings) -> GPT:
     tile = s.tile_size if s.block_size > s.tile_size or too_wide else 0
     c = replace(c, dropout=s.dropout, tile=tile, row_length=s.block_size)
     if s.lora_rank and not c.tuning.rank:
-        c = replace(c, tuning=replace(adapters_of(s), frozen=c.tuning.frozen))
+        c = replace(c, tuning=replace(adapters_of(s), frozen=c.tuning.frozen, published=c.tuning.published))
+    c = replace(c, tuning=_packed_for(c.tuning, s))
     if isinstance(c, Mixture):
         return replace(c, router_loss=s.router_loss, balance_each_layer=s.balance_each_layer)
     if s.router_loss:

@@ -17,7 +17,7 @@ import model
 from configure.plan import Plan
 from device import Device
 from engine.statistics import _penalised
-from layers import kernels
+from layers import _packing, kernels
 from layers.attention import attend
 from layers.notes import Statistics
 from layers.unit import Side, Unit, Weights, lowest_trained
@@ -67,6 +67,10 @@ def _checks(c: model.GPT, device: Device, runner: Runner, plan: Plan, trains: bo
         yield _Check(kernel, way_round, partial(_attention, c, device, plan.micro_batch[1], window, has_sinks))
     if isinstance(c, Mixture):
         yield _Check("the experts' grouped product", "--dtype=float32", partial(_grouped_product, device))
+    for packing in dict.fromkeys(packing for unit in units for packing in unit.packed.values()):
+        yield _Check(f"decoding {packing.method}", "--compile=False", partial(_decoding, packing, device, runner), 1e-9)
+    if plan.stay and plan.in_place:
+        yield _Check("reading the host's memory in place", "--device=cpu", partial(_in_place, device), 1e-9)
     if not (trains and runner._compile):
         return
     yield _Check("the product that adds into an fp32 sum", "--compile=False", partial(_fp32_sum, device), 1e-3)
@@ -141,6 +145,28 @@ def _fp32_sum(device: Device) -> dict[str, float]:
     return {"what it adds": _error(total - 4096, a.double().T @ b.double())}
 
 
+def _decoding(packing: _packing.Packing, device: Device, runner: Runner) -> dict[str, float]:
+    """At the run's own size. The last matrix's first rows are compared, with the same function on the CPU."""
+    codes, scales = (device.empty(shape, torch.uint8) for shape in packing.byte_shapes("").values())
+    out = device.empty(packing.matrices, device.dtype)
+    w = packing.operands(codes.random_(), scales, out)
+    if packing.method == "mxfp4":
+        scales.random_(110, 130)
+    else:
+        codes &= 0b11111110  # no NaN
+        w["scales"].uniform_(0.5, 1)
+    runner._decode(packing, w | {name: device.put(table) for name, table in _packing.TABLES.items()})
+    band = {"codes": w["codes"][-1:, :_TOKENS].cpu(), "scales": w["scales"][-1:].cpu()}
+    got = out[-1:, :_TOKENS]
+    wanted = _packing.decode(packing, band | _packing.TABLES | {"out": torch.empty(got.shape, dtype=got.dtype)})
+    return {"its output": _error(got, wanted.double())}
+
+
+def _in_place(device: Device) -> dict[str, float]:
+    pinned = device.pinned(1 << 16, device.dtype).normal_(generator=torch.Generator().manual_seed(0))
+    return {"what it reads": _error(-device._view_of(pinned), -pinned.double())}
+
+
 def _random_weights(unit: Unit, device: Device) -> Weights:
     """As they lie in a slot. Matrices are drawn on the device, and keep the size of what they are given."""
     layouts = [Layout(part.shapes, device.ranks.size) for part in unit.parts()]
@@ -148,6 +174,7 @@ def _random_weights(unit: Unit, device: Device) -> Weights:
     slot = device.empty(sum(layout.size for layout in layouts), device.dtype)
     for layout, place in zip(layouts, slot.split([layout.size for layout in layouts])):
         w |= layout.bind(place)
+    w |= {name: packing.arranged(w[name])[1] for name, packing in unit.packed.items()}
     for name, t in w.items():
         if t.ndim > 1:
             t.normal_(0, max(t.shape[-2:]) ** -0.5)

@@ -3,15 +3,16 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 import hub
 from formats import _places, tensors
 from formats.tensors import Stored
-from layers.tuning import A, B, Tuning
+from layers.tuning import A, B, Tuning, _is_stack
 from layers.unit import Unit
 from refusal import Refusal
 from zoo.quantised import Decoded, as_float32
@@ -19,7 +20,7 @@ from zoo.quantised import Decoded, as_float32
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "adapter_base.json"  # nanomega's own: a checksum of the base, which a folder has no revision to vouch for
 _NAME = re.compile(r"base_model\.model\.(?:model\.|language_model\.)+(layers\..*)")
-_READ = ("peft_type", "base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "lora_dropout")
+_READ = ("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "lora_dropout", "target_parameters")
 _WITHOUT_EFFECT = (  # here, where the tensors' names say what is adapted
     *("task_type", "inference_mode", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "runtime_config"),
@@ -53,7 +54,7 @@ def read(folder: Path, name: str) -> Adapter:
         found = _NAME.fullmatch(theirs)
         if not found or not theirs.endswith((A, B)):
             raise Refusal(f"{name} has the tensor {theirs}; only adapters on the blocks' matrices are implemented")
-        stored[f"model.{found[1]}"] = tensor
+        stored[_our_name(f"model.{found[1]}", config.get("target_parameters") or [], name)] = tensor
     if config.get("use_rslora"):  # which scales by alpha over the rank's root
         alpha *= math.sqrt(rank)
     targets = tuple(sorted({tensor.removesuffix(A).removesuffix(B) for tensor in stored}))
@@ -69,6 +70,21 @@ def read(folder: Path, name: str) -> Adapter:
         ours.get("fields", {}),
         ours.get("fingerprint"),
     )
+
+
+def _our_name(tensor: str, target_parameters: list[str], where: str) -> str:
+    """An adapter on experts is named after their module alone. The config says which stacks those are."""
+    wrapped, _, ending = tensor.partition(".lora_")
+    module = wrapped.replace(".base_layer", "")
+    if not module.endswith(".experts"):
+        return tensor
+    named = {f"{module}.{target.rpartition('.')[2]}": None for target in target_parameters}
+    endings = tuple("." + re.sub(r"^.*\b(?=layers\.)", "", target) for target in target_parameters)
+    outermost_first = sorted((it for it in named if it.endswith(endings)), key=lambda it: not it.endswith("down_proj"))
+    depth = wrapped.count(".base_layer")
+    if depth >= len(outermost_first):
+        raise Refusal(f"{where} has the tensor {tensor}, for which target_parameters in {CONFIG} names no stack")
+    return f"{outermost_first[depth]}.lora_{ending}"
 
 
 def _find_base(adapter: Adapter, folder: Path) -> str:
@@ -99,19 +115,39 @@ def files(
         "lora_alpha": tuning.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [body + module.removeprefix("model.") for module in modules],
+        "target_modules": [body + module.removeprefix("model.") for module in modules if not _is_stack(module)],
     }
+    if stacks := [body + module.removeprefix("model.") for module in modules if _is_stack(module)]:
+        config["target_parameters"] = stacks
     fingerprint = None if revision else _places.model_fingerprint(Path(base))
     ours = {"checksum": checksum, "fingerprint": fingerprint, "fields": fields}
     return {CONFIG: hub.to_json(config), BASE: hub.to_json(ours)}
 
 
-def difference(a: Stored, b: Stored, scale: float) -> Decoded:
-    """Reads as what an adapter adds to its matrix."""
-    rank, width = a.shape
+def difference(a: Stored, b: Stored, scale: float, n_experts: int = 1, transposed: bool = False) -> Decoded:
+    """Reads as what an adapter adds to its matrix, or to its stack of experts."""
+    rank, n_in, n_out = a.shape[0] // n_experts, a.shape[1], b.shape[0]
 
-    def rows(_: int, first: int, end: int) -> np.ndarray:
-        left = as_float32(b.read(first * rank, (end - first) * rank), b.dtype).reshape(-1, rank)
-        return (np.float32(scale) * left) @ as_float32(a.read(0, rank * width), a.dtype).reshape(rank, width)
+    @cache
+    def whole(tensor: Stored) -> np.ndarray:
+        return as_float32(tensor.read(0, math.prod(tensor.shape)), tensor.dtype)
 
-    return Decoded(a.path, (b.shape[0], width), rows)
+    def rows(expert: int, first: int, end: int) -> np.ndarray:
+        up = whole(b).reshape(n_out, rank, n_experts)[:, :, expert] * np.float32(scale)
+        down = whole(a).reshape(n_experts, rank, n_in)[expert]
+        return down.T[first:end] @ up.T if transposed else up[first:end] @ down
+
+    matrix = (n_in, n_out) if transposed else (n_out, n_in)
+    return Decoded(a.path, matrix if n_experts == 1 else (n_experts, *matrix), rows)
+
+
+def _differences(adapter: Adapter, units: list[Unit]) -> dict[str, Stored]:
+    """By the full names of the tensors that they are added to."""
+    found, scale = {}, adapter.tuning.alpha / adapter.tuning.rank
+    for unit in units:
+        for name, shape in unit.named.items():
+            matrix = name.removesuffix(".weight")
+            if matrix + A in adapter.stored:
+                stack = (shape[0], unit.transposed) if len(shape) == 3 else ()
+                found[name] = difference(adapter.stored[matrix + A], adapter.stored[matrix + B], scale, *stack)
+    return cast(dict[str, Stored], found)

@@ -12,6 +12,7 @@ import torch
 from formats import tensors
 from formats.carried import OpenFiles
 from formats.tensors import Stored
+from layers.tuning import _is_stack
 from model import Shapes, Unit
 from refusal import Refusal
 from state import raw
@@ -34,8 +35,19 @@ class Joined(NamedTuple):
         size = math.prod(self.pieces[0].shape)
         for i in range(offset // size, math.ceil((offset + n) / size)):
             start, end = max(offset, i * size), min(offset + n, (i + 1) * size)
-            bits[start - offset : end - offset] = self.pieces[i].read(start - i * size, end - start)
+            place = torch.from_numpy(bits[start - offset : end - offset])
+            self.pieces[i].read(start - i * size, end - start, place)
         return bits
+
+
+def _as_in_peft(name: str, others: Collection[str]) -> str:
+    """peft wraps the experts' module once for each adapted stack, and the last stack, down_proj, is outermost."""
+    stack, _, ending = name.partition(".lora_")
+    if not ending or not _is_stack(stack):
+        return name
+    module, _, own = stack.rpartition(".")
+    inner = own != "down_proj" and f"{module}.down_proj.lora_{ending}" in others
+    return f"{module}{'.base_layer' * inner}.lora_{ending}"
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,8 @@ class Arrangement:
     def names(self, unit: Unit, name: str) -> Shapes:
         """What the files call a unit's tensor: one name, or its pieces' in the order of their bytes."""
         shape = unit.shapes[name]
+        if self.adapter:
+            return {self.rename(unit.prefix + _as_in_peft(name, unit.shapes)): shape}
         if not (self.in_pieces and name in unit.pieces):
             return {self.rename(unit.prefix + name): shape}
         slices, height, width = shape

@@ -30,6 +30,8 @@ def _contents(states: States, optimizer: bool, arrangement: Arrangement) -> dict
     """The tensors in each file."""
     files: dict[str, Header] = defaultdict(dict)
     for unit, state in saved_states(states, arrangement).items():
+        if state.unit.packed:
+            raise ValueError(f"{unit} is packed, and a checkpoint holds decoded weights")
         dtype = "F32" if arrangement.adapter else dtype_of(state.weight)
         file = adapter.WEIGHTS if arrangement.adapter else f"model-{unit}.safetensors"
         for name in state.unit.shapes:

@@ -10,6 +10,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -242,8 +243,14 @@ def _measure(measured: Measured, load: Load) -> Costs:
         needed.update(both.value_of(tensor).roots or [both.value_of(tensor)])
         return tensor.detach()
 
-    for leaf in (w[name] for name in unit.trained):
-        leaf.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None))  # it goes into the sums
+    unused = set(unit.trained)
+
+    def into_the_sums(name: str, leaf: Tensor) -> None:
+        leaf.grad = None
+        unused.discard(name)
+
+    for name in unit.trained:
+        w[name].register_post_accumulate_grad_hook(partial(into_the_sums, name))
     with torch.enable_grad(), both, mock.patch.object(tiles, "_each", both.two_tiles):
         with saved_tensors_hooks(pack, lambda tensor: tensor):
             y, remembered = _forward(unit, w, xs, both, roomy=False)
@@ -254,6 +261,8 @@ def _measure(measured: Measured, load: Load) -> Costs:
         del y
         saved, both.in_backward = both.held["eager"], True
         torch.autograd.backward(ends, [dy] * len(ends))
+    if idle := sorted(name for name in unused if ".lora_" in name):
+        raise Refusal(f"{unit.name} never uses the adapter {idle[0]}; `linear` and `Groups.project` apply adapters")
 
     compiled = load.compiled and unit.compilable
     kind, working = "fused" if compiled else "eager", float(both.peak["eager"])

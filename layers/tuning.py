@@ -1,6 +1,7 @@
 """Training less than all of a model: frozen tensors, and low-rank adapters (LoRA) beside frozen matrices.
 
 An adapter is two small trained tensors, A (rank, in) and B (out, rank). `linear` adds x·Aᵀ·Bᵀ where they exist.
+Beside a stack of E experts they are (E·rank, in) and (out, rank·E), as peft has them, and zoo/grouped.py applies them.
 """
 
 import inspect
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers._measure import Measured
+from layers._packing import Packing
 from layers.costs import Costs, Load
 from layers.notes import Notes
 from layers.unit import Shapes, Unit, Weights, lowest_trained
@@ -35,11 +37,14 @@ class Tuning:
     rank: int = 0  # with adapters, all else is frozen
     alpha: float = 0.0
     targets: tuple[str, ...] = ("*",)  # patterns for the ends of the adapted matrices' names
+    published: frozenset[tuple[str, Packing]] = frozenset()  # the tensors that the files hold in MXFP4 or FP8
+    packed: frozenset[tuple[str, Packing]] = frozenset()  # those of them that stay so in this run
 
     def applied_to(self, units: list[Unit]) -> list[Unit]:
-        if not self.frozen and not self.rank:
+        if not (self.frozen or self.rank or self.packed):
             return units
-        units = [self._tuned(unit) for unit in units]
+        packed = dict(self.packed)
+        units = [_with_packed(self._tuned(unit), packed) for unit in units]
         lowest = lowest_trained(units)
         return [replace(unit, costs=partial(_costs, unit, i < lowest)) for i, unit in enumerate(units)]
 
@@ -52,9 +57,19 @@ class Tuning:
             if f"{matrix}.weight" not in frozen and any(matches(unit.prefix + matrix, t) for t in self.targets):
                 n_out, n_in = unit.shapes[f"{matrix}.weight"]
                 adapters |= {matrix + A: (self.rank, n_in), matrix + B: (n_out, self.rank)}
+        for stack in _stacks(unit):
+            if stack not in frozen and any(matches(unit.prefix + stack, t) for t in self.targets):
+                E, n_out, n_in = unit.shapes[stack]
+                n_out, n_in = (n_in, n_out) if unit.transposed else (n_out, n_in)
+                adapters |= {stack + A: (E * self.rank, n_in), stack + B: (n_out, self.rank * E)}
         template = _adapted(unit.template, self.alpha / self.rank) if adapters else unit.template
         init = partial(_init, unit.init, adapters)
         return replace(unit, shapes=unit.shapes | adapters, template=template, init=init, frozen=frozenset(unit.shapes))
+
+
+def _with_packed(unit: Unit, packed: dict[str, Packing]) -> Unit:
+    its = {name: packed[unit.prefix + name] for name in unit.shapes if unit.prefix + name in packed}
+    return replace(unit, packed=its, frozen=unit.frozen | {*its})
 
 
 def adaptable(unit: Unit) -> list[str]:
@@ -63,7 +78,19 @@ def adaptable(unit: Unit) -> list[str]:
     return [name for name in matrices if f"{name}.weight" in unit.shapes and "proj" in name.rpartition(".")[2]]
 
 
+def _stacks(unit: Unit) -> list[str]:
+    return [name for name, shape in unit.shapes.items() if len(shape) == 3 and _is_stack(name)]
+
+
+def _is_stack(name: str) -> bool:
+    return name.split(".")[-2:-1] == ["experts"]
+
+
 def matches(name: str, target: str) -> bool:
+    """A stack of experts is matched only by a target that has the word in it."""
+    if _is_stack(name) and "experts" not in target:
+        return False
+    target = {"all-linear": "*", "experts": "experts.*"}.get(target, target)
     return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from layers._packing import Packing
 from layers.costs import Costs, Load
 from layers.notes import Penalty
 from refusal import Refusal
@@ -38,6 +39,8 @@ class Unit:
     gives: dict[str, Side] = field(default_factory=dict)  # what it leaves for later units, through its notes
     takes: dict[str, Side] = field(default_factory=dict)  # of those, and of what a batch carries
     added_penalties: tuple[Penalty, ...] = ()
+    transposed: bool = False  # its stacks of experts are (E, in, out), and not (E, out, in)
+    packed: dict[str, Packing] = field(default_factory=dict)  # frozen tensors that are held as they were published
 
     def with_penalty(self, statistics: Shapes, penalty: Penalty) -> "Unit":
         """Beside any that it has. Units that have the same function share one penalty."""
@@ -61,6 +64,7 @@ class Unit:
         return (
             self.template,
             self.frozen,
+            *self.packed.values(),
             *self.shapes.items(),
             *self.takes.items(),
             None,
@@ -77,15 +81,21 @@ class Unit:
     def trained(self) -> Shapes:
         return {name: shape for name, shape in self.shapes.items() if name not in self.frozen}
 
+    @property
+    def _held(self) -> Shapes:
+        """What the host holds of one of `parts`. If that is packed, these are runs of bytes."""
+        runs = [packing.byte_shapes(name) for name, packing in self.packed.items()]
+        return {name: shape for run in runs for name, shape in run.items()} or self.shapes
+
     def parts(self) -> list["Unit"]:
-        """Its trained and its frozen tensors, which are stored apart. A unit that has only one kind is one part."""
-        if not self.frozen or not self.trained:
-            return [self]
-        frozen = {name: shape for name, shape in self.shapes.items() if name in self.frozen}
-        return [
-            replace(self, shapes=self.trained, frozen=frozenset()),
-            replace(self, name=f"{self.name}-frozen", shapes=frozen),
-        ]
+        """Its trained, its frozen and its packed tensors, which are stored apart. The first part has its name."""
+        plain = self.frozen - self.packed.keys()
+        parts: list[Unit] = []
+        for suffix, names in (("", self.trained), ("-frozen", plain), ("-packed", self.packed)):
+            if shapes := {name: shape for name, shape in self.shapes.items() if name in names}:
+                name, packed = self.name + suffix * bool(parts), self.packed if suffix == "-packed" else {}
+                parts.append(replace(self, name=name, shapes=shapes, frozen=self.frozen & {*shapes}, packed=packed))
+        return parts if len(parts) > 1 else [self]
 
 
 def lowest_trained(units: list[Unit]) -> int:

@@ -7,7 +7,7 @@ import model
 from checkpoint import Folder
 from configure.settings import Settings, adapters_of, listed
 from formats.arrangement import PLAIN, Arrangement
-from layers.tuning import Tuning, adaptable, matches
+from layers.tuning import Tuning, _stacks, adaptable, matches
 from refusal import Refusal, nearest
 
 
@@ -19,6 +19,8 @@ def tuned(s: Settings, shape: model.GPT, folder: Folder | None) -> model.GPT:
         tuning = _own_adapters(s, folder.adapter.tuning, folder.adapter.dropout, folder.name, frozen)
     elif s.lora_rank:
         _check_targets(tuning, units)
+    if folder and (tuning.rank or not folder.adapter):  # merging an adapter changes the published values
+        tuning = replace(tuning, published=folder._packings(guess=s.dry_run or s.random_init))
     shape = replace(shape, tuning=replace(tuning, frozen=frozen))
     if not s.eval_only and not any(unit.trained for unit in model.units(shape)):
         raise Refusal(f"freeze={s.freeze} leaves nothing to train")
@@ -38,15 +40,20 @@ def _own_adapters(s: Settings, theirs: Tuning, dropout: float, name: str, frozen
         if not any(matches(matrix, target) for matrix in (*theirs.targets, *without_adapter)):
             raise Refusal(f"the adapter {name} has nothing on {target} (lora_targets); {way_out}")
     if dropout and not s.eval_only:
-        raise Refusal(f"the adapter {name} has lora_dropout={dropout}, which is not implemented; set it to 0 there")
+        raise Refusal(
+            f"the adapter {name} has lora_dropout={dropout}, which is not implemented. To train on without it, set "
+            "lora_dropout to 0 in its adapter_config.json (in a copy, if it is from the hub); no weight depends on it"
+        )
     return theirs
 
 
 def _check_targets(tuning: Tuning, units: list[model.Unit]) -> None:
     matrices = [unit.prefix + name for unit in units for name in adaptable(unit)]
     endings = sorted({name.rpartition(".")[2] for name in matrices})
+    stacks = [unit.prefix + name for unit in units for name in _stacks(unit)]
+    endings += ["experts"] * bool(stacks)
     for target in tuning.targets:
-        if not any(matches(name, target) for name in matrices):
+        if not any(matches(name, target) for name in matrices + stacks):
             hint = nearest(target, matrices if "." in target else endings)
             raise Refusal(f"lora_targets: {target} matches none of the blocks' matrices ({', '.join(endings)}){hint}")
 

@@ -148,7 +148,7 @@ def restore(folder: checkpoint.Folder, engine: Engine) -> Progress:
     try:
         saved = folder.state or {}
         for name, state in engine.states.items():
-            state.step = int(saved["steps"][name])
+            state.step = int(saved["steps"][name]) if state.train else 0
         engine.shares = {name: float(saved["shares"][name]) for name in engine.shares}
     except (KeyError, TypeError, ValueError) as error:
         raise Refusal(f"{folder.name}/{checkpoint.STATE} is malformed: {error!r}") from None

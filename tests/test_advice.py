@@ -48,7 +48,7 @@ def test_suggestions_begin_with_what_keeps_the_run_as_it_is():
     assert "--state_dir=scratch" in on_disk and 300 < int(on_disk[-1].removeprefix("--state_ram_gb=")) < 360
     assert adapters == ["--lora_rank=16"]
     long_rows = flags(batch_size=1, block_size=16384, gpu_memory_gb=21, host_memory_gb=512)
-    assert ways_out(["configure/gpt32b.py", *long_rows]) == [["--tile_size=8192"], []]  # and RAM is not what lacks
+    assert ways_out(["configure/gpt32b.py", *long_rows]) == [["--tile_size=4096"], []]  # and RAM is not what lacks
 
 
 @pytest.mark.parametrize("words", ["gpt7b.py", "gpt120b.py", "gpt120b.py --state_dir=s --state_ram_gb=500"])

@@ -19,10 +19,13 @@ from benchmarks.devices import Serial
 from device import Device, host_empty, wait
 from disk import Scratch
 from engine.lanes import Lanes
+from layers._packing import Packing
 from layers.tuning import Tuning
 from refusal import Refusal
 
 ADAPTED = replace(TINY, tuning=Tuning(frozenset({"model.layers.0.self_attn.q_proj.weight"}), rank=2, alpha=3))
+UP = frozenset((f"model.layers.{i}.mlp.up_proj.weight", Packing("fp8", (1, 24, 16), (8, 8))) for i in range(3))
+PACKED = replace(TINY, tuning=Tuning(rank=2, alpha=3, packed=UP))
 SETUPS = {
     "running, spilled, two ranks": dict(clip_mode="running", spill=3, ranks=TwoRanks, dtype=torch.bfloat16),
     "global, tied, dropout, kept": dict(clip_mode="global", keep=2, c=replace(TINY, tie_embeddings=True, dropout=0.1)),
@@ -30,6 +33,7 @@ SETUPS = {
         clip_mode="running", spill=1, keep=1, roomy=True, c=replace(TINY, tile=6, dropout=0.1), disk=True
     ),
     "adapters, two ranks": dict(clip_mode="global", c=ADAPTED, spill=1, keep=1, ranks=TwoRanks),
+    "packed, and some of it stays": dict(clip_mode="running", c=PACKED, keep=2, stay=["head", "block1-packed"]),
 }
 ENGINE = ["engine.lanes", "engine.gradients", "engine.waiting", "stream"]  # each imports only those before it
 SOURCES = {name: (ROOT / f"{name.replace('.', '/')}.py").read_text() for name in ENGINE}

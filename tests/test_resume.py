@@ -42,7 +42,7 @@ train.main(sys.argv[1:])
         dict(clip_mode="global", dtype="bfloat16"),
         dict(clip_mode="running"),
         dict(clip_mode="running", state_dir="scratch", dtype="bfloat16"),
-        dict(n_layer=4, tile_size=8, gpu_memory_gb=0.000177),
+        dict(n_layer=4, tile_size=8, gpu_memory_gb=0.00016),
     ],
 )
 def test_a_resumed_run_equals_an_uninterrupted_one(more, tokens, capsys):

@@ -30,7 +30,7 @@ from refusal import Refusal
 from runs.outdir import OutDir
 
 LORA = dict(lora_rank=2, learning_rate=0.02)
-SLOW_DECLINE = dict(learning_rate=6, warmup_iters=60, lr_decay_iters=99, max_iters=24, eval_interval=2)
+SLOW_DECLINE = dict(learning_rate=8, weight_decay=0, warmup_iters=60, lr_decay_iters=99, max_iters=24, eval_interval=2)
 X = torch.arange(24).view(2, 12)
 
 

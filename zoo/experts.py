@@ -102,10 +102,10 @@ def with_routing(c: Mixture, unit: Unit) -> Unit:
 def swiglu(c: Mixture, w: Weights, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
     """The chosen experts' outputs, added up by their `shares` (B, T, k)."""
     groups = Groups(picks, c.n_experts)
-    gate, up = groups.linear(groups.spread(x), w["mlp.experts.gate_up_proj"].mT).chunk(2, dim=-1)
+    gate, up = groups.project(w, "mlp.experts.gate_up_proj", groups.spread(x)).chunk(2, dim=-1)
     # Weighed before the last product, whose output backward then has no need of.
     hidden = F.silu(gate) * up * groups.sorted(shares.to(x.dtype)[..., None])
-    return groups.summed(groups.linear(hidden, w["mlp.experts.down_proj"].mT))
+    return groups.summed(groups.project(w, "mlp.experts.down_proj", hidden))
 
 
 def swiglu_shapes(c: Mixture) -> Shapes:

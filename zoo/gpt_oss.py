@@ -1,6 +1,7 @@
 """gpt-oss (20b, 120b): attention with sinks, a window in every second layer, and experts with biases and a clamp."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 import model
 from layers.notes import Notes
-from model import Shapes, Weights
+from model import Shapes, Unit, Weights
 from zoo import configs, experts
 from zoo.grouped import Groups
 
@@ -34,7 +35,8 @@ class GptOss(experts.Mixture):
         picks = experts._route(self, logits, notes)
         shares = logits.gather(2, picks).softmax(-1)  # (B, T, k)
         groups = Groups(picks, self.n_experts)
-        both = groups.linear(groups.spread(x), w["mlp.experts.gate_up_proj"], w["mlp.experts.gate_up_proj_bias"])
+        project = partial(groups.project, w, transposed=True)
+        both = project("mlp.experts.gate_up_proj", groups.spread(x), w["mlp.experts.gate_up_proj_bias"])
         gate, up = both.unflatten(-1, (-1, 2)).unbind(-1)  # they alternate
         gate = gate.clamp(max=self.swiglu_limit)
         up = up.clamp(-self.swiglu_limit, self.swiglu_limit)
@@ -42,7 +44,7 @@ class GptOss(experts.Mixture):
         # The shares apply before the last product, and to its bias apart, so backward has no need of its output.
         bias = torch.zeros_like(logits).scatter(2, picks, shares) @ w["mlp.experts.down_proj_bias"]
         weighed = hidden * groups.sorted(shares[..., None])
-        return bias + groups.summed(groups.linear(weighed, w["mlp.experts.down_proj"]))
+        return bias + groups.summed(project("mlp.experts.down_proj", weighed))
 
     def shapes(self, layer: int) -> Shapes:
         E, C, width = self.n_experts, self.n_embd, self.expert_width
@@ -55,6 +57,9 @@ class GptOss(experts.Mixture):
             "mlp.experts.down_proj": (E, width, C),
             "mlp.experts.down_proj_bias": (E, C),
         }
+
+    def block(self, layer: int) -> Unit:
+        return replace(super().block(layer), transposed=True)
 
 
 def read(config: dict[str, Any]) -> GptOss:

@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layers.tuning import A, B
+from layers.unit import Weights
+
 
 class Groups:
     """The N·k (token, expert) pairs of `picks` (B, T, k), in the order of their experts."""
@@ -37,6 +40,18 @@ class Groups:
         """Each row times its expert's matrix: (N·k, in), (E, in, out) -> (N·k, out). It may be a transposed view."""
         y = _Product.apply(rows, weights, self._ends)
         return y if bias is None else y + _RowsOf.apply(bias, self._experts)
+
+    def project(
+        self, w: Weights, name: str, rows: Tensor, bias: Tensor | None = None, transposed: bool = False
+    ) -> Tensor:
+        """`linear` with the stack of that name and any adapter on it. It is (E, out, in) unless it is `transposed`."""
+        y = self.linear(rows, w[name] if transposed else w[name].mT, bias)
+        if name + A not in w:
+            return y
+        n_experts = w[name].size(0)
+        down = w[name + A].unflatten(0, (n_experts, -1)).mT  # (E, in, rank)
+        up = w[name + B].unflatten(1, (-1, n_experts)).permute(2, 1, 0).contiguous()  # (E, rank, out)
+        return y + self.linear(self.linear(rows, down), up)
 
 
 class _Permuted(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Published quantised weights, decoded to fp32 as they are read, a block at a time: MXFP4 and FP8."""
+"""MXFP4 and FP8 weights that will be trained or saved, decoded to fp32 as they are read, a block at a time."""
 
 import math
 from collections.abc import Callable
@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from layers._packing import TABLES
 from refusal import Refusal
 
 _Stored = Any  # a tensor in a file: it has a path, a dtype and a shape, and `read(offset, n)` gives its bit patterns
-_FP4 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-_FP4_PAIRS = np.stack((np.tile(_FP4, 16), np.repeat(_FP4, 16)), axis=1)  # a byte's two values, the low half first
-_FP8 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
-_POWERS = np.array([*np.exp2(np.arange(255) - 127.0), math.nan], np.float32)  # for a scale that is one byte
+_FP4_PAIRS = TABLES["mxfp4"].numpy() + 0  # which makes -0 into 0, as the checksums in stored adapters have it
+_FP8, _POWERS = TABLES["fp8"][:, 0].numpy(), TABLES["powers"].numpy()
 
 
 class Decoded(NamedTuple):
@@ -27,7 +26,7 @@ class Decoded(NamedTuple):
 
     def read(self, offset: int, n: int, to: torch.Tensor | None = None) -> np.ndarray:
         height, width = self.shape[-2:]
-        values = np.empty(n, np.float32) if to is None else to.numpy()
+        values = np.empty(n, np.float32) if to is None else to.numpy().view(np.float32)
         done = 0
         while done < n:
             row, column = divmod(offset + done, width)
@@ -48,6 +47,9 @@ def check(config: Any) -> None:
             f"the weights are quantised with {found} (quantization_config), and only mxfp4 and fp8 can be decoded; "
             "use the model's full-precision release"
         )
+    tile = config.get("weight_block_size")
+    if tile and not (isinstance(tile, list) and len(tile) == 2 and all(type(n) is int and n > 0 for n in tile)):
+        raise Refusal(f"quantization_config has weight_block_size={tile}, where two sizes are needed")
 
 
 def decode(stored: dict[str, _Stored], config: dict[str, Any]) -> dict[str, _Stored]:

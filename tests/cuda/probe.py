@@ -27,6 +27,7 @@ import state
 import stream
 import train
 from benchmarks.memory import tensor_bytes, tensors_in
+from configure import _predictor
 from device import Device
 from engine.waiting import Waiting
 from layers.costs import Load
@@ -163,7 +164,10 @@ def noting_the_plan(open_engine):
         figures.update(planned=tensor_bytes(plan), budget=sum(plan.device.values()))
         on_its_way_down = max(Layout(unit.trained).size for unit in model.units(origin.shape)) * s.torch_dtype.itemsize
         slots = plan.device["weight slots"] + plan.device.get("gradient sums", on_its_way_down) - on_its_way_down
+        slots += plan.device["frozen weights"]
         figures["planned between steps"] = slots
+        figures["charged for decoding"] = _predictor.decoding_bytes(model.units(origin.shape)[1])
+        figures["stay"] = len(plan.stay)
         figures["planned between passes"] = slots + plan.device.get("saved inputs", 0) + 1.05 * plan.keep_bytes
         block = model.units(origin.shape)[1].costs(Load(s.batch_size * s.block_size, s.block_size, compiled=True))
         figures["charged"] = [block.forward_traffic, block.backward_traffic]

@@ -14,7 +14,7 @@ CARDS = {  # every config for a GPU, and the GB of the card that it names
     "qwen3_5_122b": 141,
     "qwen3_5_27b": 80,
     "gpt_oss_120b": 141,
-    "gpt_oss_120b_lora": 32,
+    "gpt_oss_120b_lora": 24,
     "qwen3_30b_a3b": 80,
     "gpt7b_512k": 96,
     "gpt120b": 141,
@@ -68,6 +68,34 @@ def test_each_config_steps_at_full_size(config):
     print(f"{config}: peak {figures['peak'] / 1e9:.1f} GB, planned {figures['planned'] / 1e9:.1f} GB")
     assert not faults(figures, tight=config != "gpt124m")
     assert all(step["attention_calls"] for step in figures["steps"])  # cuDNN, the fastest on Hopper
+
+
+DESKTOPS = {
+    "120b with experts": ("openai/gpt-oss-120b", "--lora_targets=all-linear,experts", dict(gb=24, sm=90)),
+    "20b": ("openai/gpt-oss-20b", "", dict(gb=12, sm=90)),
+    "fp8": ("Qwen/Qwen3-30B-A3B-FP8", "", dict(gb=24, sm=90)),
+    "120b, much of it on the device": ("openai/gpt-oss-120b", "--batch_size=8", dict(gb=141, sm=90)),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", DESKTOPS)
+def test_adapters_on_a_packed_base_stay_within_the_plan(case):
+    name, words, card = DESKTOPS[case]
+    figures = probe("configure/gpt_oss_120b_lora.py", *published.stand_in(name, Path("shape")), *words.split(), **card)
+    print(f"{case}: peak {figures['peak'] / 1e9:.1f} GB, planned {figures['planned'] / 1e9:.1f} GB")
+    assert not faults(figures)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["openai/gpt-oss-120b", "Qwen/Qwen3-30B-A3B-FP8"])
+def test_decoding_moves_the_bytes_that_the_predictor_charges(name):
+    shape = published.stand_in(name, Path("shape"), num_hidden_layers=1, vocab_size=512)
+    figures = probe("configure/gpt_oss_120b_lora.py", *shape, "--max_iters=1", "--step_tokens=4096", "--count-bytes")
+    graphs = figures["kernels"][: 2 if "oss" in name else 5]  # one for each shape, which the self-check compiles
+    counted = sum(map(sum, graphs))
+    print(f"{name}: decoding a block moves {counted / 1e9:.2f} GB, in kernels of {graphs}")
+    assert counted == pytest.approx(figures["charged for decoding"], rel=0.1)
 
 
 @pytest.mark.exhaustive

@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT, TEXT, flags, log, run
 from runs_on_it import fork, on_card, only, succeed
 
+import train
 from benchmarks import published
 from data import prepare
 
@@ -78,6 +79,24 @@ def test_the_tuned_path_passes_the_self_check_and_has_the_losses_of_the_cpu(kind
     assert log(key="loss") == pytest.approx(log("cpu", "loss"), rel=1e-3)
     assert log(key="grad_norm") == pytest.approx(log("cpu", "grad_norm"), rel=2e-2)
     assert log(key="val_loss")[-1] == pytest.approx(log("cpu", "val_loss")[-1], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [
+        ("openai/gpt-oss-120b", dict(sm=89)),
+        pytest.param("Qwen/Qwen3-30B-A3B-FP8", dict(sm=121), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_adapters_on_a_packed_base_have_the_losses_of_the_cpu(name, card, tokens):
+    shape = published.stand_in(name, Path("shape"), **published.tiny(name, 64) | dict(num_hidden_layers=1))
+    chosen = dict(block_size=64, batch_size=2, max_iters=3, eval_iters=0, save=False, decay_lr=False, dataset=tokens)
+    words = [*shape, *flags(**chosen, lora_rank=8, lora_targets="all-linear,experts")]
+    plan = " ".join(succeed("tests/cuda/values.py", ROOT / "train.py", *words, **card).split())
+    assert "as published" in plan and ("where they lie" if card["sm"] == 121 else "stay on the device") in plan
+    train.main([*words, "--device=cpu", "--out_dir=cpu"])
+    assert log(key="loss") == pytest.approx(log("cpu", "loss"), rel=1e-3)
+    assert log(key="grad_norm") == pytest.approx(log("cpu", "grad_norm"), rel=3e-2)
 
 
 WRONG_KERNELS = {
