@@ -8,7 +8,19 @@ if __name__ == "__main__":
 import json
 from pathlib import Path
 
-from benchmarks import _calibration, _packed, adam, gpu_check, memory, models, predict, preparation, step, storage
+from benchmarks import (
+    _calibration,
+    _families,
+    _packed,
+    adam,
+    gpu_check,
+    memory,
+    models,
+    predict,
+    preparation,
+    step,
+    storage,
+)
 from benchmarks.options import Options
 from configure import settings
 from ranks import Ranks
@@ -23,6 +35,7 @@ _MODES = {
     "memory": memory.run,
     "disk": storage.run,
     "packed": _packed.run,
+    "families": _families.run,
     "data": preparation.run,
     "gpu-check": gpu_check.run,
 }

@@ -22,6 +22,7 @@ import hub
 import model
 from configure import forks
 from formats import _holds, _published, adapter, carried, checksums, reading, tensors
+from formats._bridge_names import Renamed
 from formats.arrangement import Arrangement
 from formats.tensors import Stored, dtype_of
 from formats.writing import INDEX, STATE, NotFinite, sync, write
@@ -31,6 +32,7 @@ from ranks import Ranks
 from refusal import Refusal, _warn
 from state import States
 from zoo import quantised
+from zoo._bridge import Bridged
 
 __all__ = ["FORMAT", "INDEX", "SIDE_FILES", "STATE", "Folder", "NotFinite", "sync", "write"]
 
@@ -78,8 +80,12 @@ class Folder:
         else:
             self.config = hub.read_json(self.path / "config.json")
             self.shape = families.read_config(self.config, f"{name}/config.json", self._tensor_names())
-            usual = Arrangement(**families.arrangement(self.config))
-            self.arrangement = usual.fitted_to(self._tensor_names() or (), model.units(self.shape))
+            self.arrangement = self._usual_arrangement().fitted_to(self._tensor_names() or (), model.units(self.shape))
+
+    def _usual_arrangement(self) -> Arrangement:
+        if isinstance(self.shape, Bridged):
+            return Renamed(carries=True, parts=self.shape.parts)
+        return Arrangement(**families.arrangement(self.config))
 
     @property
     def commit(self) -> str | None:
@@ -113,6 +119,8 @@ class Folder:
             ) from None
         if self.base.adapter:
             raise Refusal(f"the base of the adapter {self.name} is an adapter too; merge {self.base.name} first")
+        if isinstance(self.base.shape, Bridged):
+            self.adapter = adapter.read(self._with([adapter.WEIGHTS]), self.name, bridged=True)
         self.config = self.base.config
         self.shape = forks.restored(self.base.shape, self.adapter.fields)
         self.arrangement = self.base.arrangement
@@ -153,9 +161,14 @@ class Folder:
 
     def leave_out_all_but_text(self) -> None:
         """For a run that reads no weights, and so has no vision tower to carry."""
-        self.config = families.text_of(self.config) | {"tie_word_embeddings": self.shape.tie_embeddings}
+        if not isinstance(self.shape, Bridged):
+            self.config = families.text_of(self.config) | {"tie_word_embeddings": self.shape.tie_embeddings}
+        elif self.config.get("text_config"):
+            packing = {key: value for key, value in self.config.items() if key == "quantization_config"}
+            self.config = self.config["text_config"] | packing
+            self.shape = families.read_config(self.config, f"{self.name}/config.json")
         self.files = {name: data for name, data in self.files.items() if name not in PROCESSOR_FILES}
-        self.arrangement = Arrangement(**families.arrangement(self.config))
+        self.arrangement = self._usual_arrangement()
 
     def check_record(self) -> None:
         """Before a run continues: the small files are as they were written. The first release kept no checksums."""
@@ -316,6 +329,8 @@ class Folder:
         rounded = [s.unit for s in states.values() if s.unit.frozen and dtype_of(s.weight) == "BF16" and not s.train]
         frozen = {piece for unit in rounded for name in unit.frozen for piece in found.names(unit, name)}
         wide = {name for name in frozen & stored.keys() if stored[name].dtype in ("F32", "F16")}
+        buffers = {piece for unit in units for name in unit.buffers for piece in found.names(unit, name)}
+        wide |= buffers & stored.keys()
         stored |= {name: found.sources.hold(t) for name, t in stored.items() if found.is_carried(name) or name in wide}
         as_published = stored
         if quantisation := families.text_of(self.config).get("quantization_config"):

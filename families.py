@@ -1,4 +1,7 @@
-"""Translates between a Hugging Face config.json and a model's shape. The dense families are here, more in zoo/."""
+"""Translates between a Hugging Face config.json and a model's shape.
+
+The dense families are here, and more in zoo/. Any other model goes through the bridge, zoo/_bridge.py.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 from configure import forks
 from model import GPT
 from refusal import Refusal
-from zoo import configs, gpt_oss, mistral3, quantised, qwen3_5, qwen3_moe
+from zoo import _bridge, configs, gpt_oss, mistral3, quantised, qwen3_5, qwen3_moe
 from zoo.configs import ATTENTION, LLAMA3, SIZES, Config
 
 
@@ -76,10 +79,14 @@ def read_config(config: dict[str, Any], name: object, tensor_names: Collection[s
         raise Refusal(f"{name} lacks {error}") from None
 
 
+def _is_bridged(config: Config) -> bool:
+    return config.get("model_type") not in _FAMILIES | _WRAPPERS
+
+
 def text_of(config: Config) -> Config:
     """The text model's config: the one inside a model that also sees, or else `config` itself."""
     if config.get("model_type") not in _WRAPPERS:
-        return config
+        return (config.get("text_config") or {}) | config if _is_bridged(config) else config
     inner = config.get("text_config") or config | {"model_type": None}
     outer = {key: config[key] for key in ("quantization_config", "tie_word_embeddings") if key in config}
     kind = inner.get("model_type") or _WRAPPERS[config["model_type"]][1]
@@ -89,6 +96,10 @@ def text_of(config: Config) -> Config:
 def _read(config: Config, tensor_names: Collection[str] | None) -> GPT:
     text = text_of(config)
     kind = text.get("model_type")
+    if text.get("quantization_config"):
+        quantised.check(text["quantization_config"])
+    if _is_bridged(config):
+        return _bridge.read(config)
     if kind not in _FAMILIES:
         raise Refusal(f"the architecture {kind!r} is not implemented; these are: {', '.join(_FAMILIES | _WRAPPERS)}")
     classes = [f"{_FAMILIES[kind].name}ForCausalLM".lower()]
@@ -96,8 +107,6 @@ def _read(config: Config, tensor_names: Collection[str] | None) -> GPT:
         classes.append(f"{_WRAPPERS[config['model_type']][0]}ForConditionalGeneration".lower())
     if any(not a.lower().endswith(tuple(classes)) for a in config.get("architectures") or ()):
         raise Refusal(f"the architecture {config['architectures']} is not implemented, only causal language models")
-    if text.get("quantization_config"):
-        quantised.check(text["quantization_config"])
     if text is not config and tensor_names:  # both configs have the key, and published ones disagree
         text["tie_word_embeddings"] = not any(name.endswith("lm_head.weight") for name in tensor_names) and (
             config.get("tie_word_embeddings", True) or config.get("text_config", {}).get("tie_word_embeddings")
@@ -113,12 +122,12 @@ def arrangement(config: Config) -> dict[str, Any]:
 
 def text_modules(config: Config) -> str:
     """What the names of the text model's modules begin with in transformers, however its files name the tensors."""
-    return "model.language_model." if "text_config" in config else "model."
+    return "model.language_model." if "text_config" in config and not _is_bridged(config) else "model."
 
 
 def check_trainable(config: Config, name: object, block_size: int) -> None:
     """What is not implemented, and matters only to training or to long rows."""
-    config = text_of(config)
+    config = {} if _is_bridged(config) else text_of(config)
     chunks = config.get("dual_chunk_attention_config")
     if chunks and block_size > (plain := chunks.get("chunk_size", 0) - chunks.get("local_size", 0)):
         raise Refusal(
@@ -142,6 +151,9 @@ def sliding_window(config: dict[str, Any]) -> int | None:
 
 def write_config(c: GPT, original: dict[str, Any], dtype: str, context: int) -> dict[str, Any]:
     """All of `c`: in the usual keys, and under one more key whatever those cannot say."""
+    if isinstance(c, _bridge.Bridged):
+        dropped = ("auto_map", "quantization_config", "torch_dtype")
+        return {key: value for key, value in original.items() if key not in dropped} | {"dtype": dtype}
     config = _usual_keys(c, {key: value for key, value in original.items() if key != forks.KEY}, dtype, context)
     as_read_back = replace(read_config(config, "the checkpoint's config"), tie_embeddings=c.tie_embeddings)
     more = forks.beyond(c, as_read_back)

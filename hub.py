@@ -17,6 +17,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+_NANOGPT_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 Files = dict[str, bytes]
 
 
@@ -31,6 +32,7 @@ def fetch(name: str, files: list[str], commit: str | None = None) -> Path:
         return Path(name).expanduser().resolve()  # a link such as `latest` may move on while we read
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(("/latest", "/best")):
         raise Refusal(f"there is no folder {name}")
+    name = f"openai-community/{name}" if name in _NANOGPT_NAMES else name
     from huggingface_hub import errors, snapshot_download, utils
 
     try:

@@ -169,7 +169,9 @@ class Runner:
                 y, statistics, remembered = run(self._apply if compiled else _apply, w)
             tape.backward = lambda *gradients: self._replay(unit, w, given, key, (x,), *gradients)[0]
         else:
-            leaves = _leaves(w, [*unit.trained, *(name for name in unit.takes if w[name].is_floating_point())])
+            leaves = self._with_loose_sides(unit, _leaves(w, ()), x)
+            for name in (*unit.trained, *(name for name in unit.takes if w[name].is_floating_point())):
+                leaves[name].requires_grad_()
             x.requires_grad_()
             with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 if keep:

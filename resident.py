@@ -88,6 +88,7 @@ class Resident:
 
     def _run(self, unit: Unit, side: Weights, notes: Notes, *inputs: Tensor) -> Tensor:
         w = {name: self._weight(unit.prefix + name) for name in unit.shapes} | {name: side[name] for name in unit.takes}
+        w |= {name: self.weights[unit.prefix + name] for name in unit.buffers}
         return self._templates[unit.template](w, *inputs, **{"notes": notes} if takes_notes(unit.template) else {})
 
     def loss(self, batch: Batch, key: object = 0) -> Tensor:

@@ -107,7 +107,7 @@ def _sample(o: Options, reading: ExitStack) -> None:
     stops = {*(tokenizer.stop_ids(generation) or tokenizer.stop_ids(config)), codec.eos_token_id}
 
     longest = len(prompt) + o.max_new_tokens
-    context = min(longest, config.get("max_position_embeddings") or longest)
+    context = min(longest, config.get("max_position_embeddings") or config.get("n_positions") or longest)
     s = Settings(eval_only=True, eval_iters=1, compile=False, batch_size=o.num_samples, block_size=context)
     s = follow_device(replace(s, device=o.device, dtype=o.dtype))
     shape = replace(folder.adapted_shape, tuning=replace(folder.adapted_shape.tuning, published=folder._packings()))

@@ -33,6 +33,8 @@ from runs.origin import Origin, _may_continue, check_base_will_stay, find_origin
 from runs.outdir import OutDir, Progress, manifest_of
 from runs.run import Run
 from stream import Engine
+from zoo import _bridge_check
+from zoo._bridge import Bridged
 
 _LOOKS = 4  # at what a run starts from, which another run's save may replace in between
 
@@ -48,6 +50,8 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
     if s.compile:
         _gpu.refuse_without_compiler()
     runner = Runner(bool(s.compile), origin.ragged, origin.shape.length_multiple)
+    if isinstance(origin.shape, Bridged):
+        _bridge_check.run(origin.shape)
     if s.on_gpu:
         _selfcheck.run(origin.shape, device, runner, plan, train)
     with contextlib.ExitStack() as stack:

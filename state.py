@@ -102,7 +102,7 @@ class HostState:
         self.step = 0  # updates so far: a non-finite gradient can skip one unit and not another
         n = self.layout.share
         self.start = device.ranks.rank * n
-        self.weight = device.pinned(n, torch.uint8) if unit.packed else device.pinned(n, device.dtype)
+        self.weight = device.pinned(n, unit._held_as(device.dtype))
         self._width = cold_bytes(device.dtype) if train else 0
         self._scratch = scratch
         if scratch and train:

@@ -21,6 +21,7 @@ class Options(Settings):
     memory      measured memory against depth and against context
     disk        save, load, resume and state_dir, beside the disk's own rate
     packed      the RAM and the loading of frozen weights in MXFP4 and FP8
+    families    every causal language model of the installed transformers: right, refused or not built
     data        preparation beside the tokenizer's own rate, its memory and the loader's, and padding
     gpu-check   everything that needs a GPU, into one report; a small form where there is none
     """
@@ -31,14 +32,14 @@ class Options(Settings):
     baselines: str = option(
         "all",
         "none, or some of: resident,checkpointed,serial,deepspeed,deepspeed-checkpointed (all is these five), "
-        "transformers,recomputed,full",
+        "transformers,recomputed,full,bridge",
     )
     rounds: int = option(3, "turns that each contestant gets", 1)
     steps: int = option(2, "timed steps in a turn, after untimed ones", 1)
     size: float = option(1e8, "for adam, parameters; for data, bytes of the smaller input", 1024)
     report: str = option("gpu-check.md", "for gpu-check, the report's file")
     experts: str = option("grouped_mm", "for the baseline transformers: its experts_implementation")
-    parts: str = option("all", "for gpu-check: all, or some of the report's headings, with commas between them")
+    parts: str = option("all", "for gpu-check or families: all, or some headings or model types, with commas between")
     tflops: float | None = option(None, "for predict: sustained bf16 TFLOP/s, in place of the machine's", 1e-6)
     expert_tflops: float | None = option(None, "for predict: the same in the experts' grouped products", 1e-6)
     device_gbs: float | None = option(None, "for predict: GB/s of the device's memory", 1e-6)

@@ -70,6 +70,43 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "full_attention_interval": 4,
     },
 }
+_BRIDGED: dict[str, dict[str, Any]] = {
+    "google/gemma-4-31B": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 60,
+        "hidden_size": 5376,
+        "hidden_size_per_layer_input": 0,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "num_global_key_value_heads": 4,
+        "attention_k_eq_v": True,
+        "intermediate_size": 21504,
+        "sliding_window": 1024,
+        "final_logit_softcapping": 30.0,
+    },
+    "zai-org/GLM-4.5-Air": {
+        "model_type": "glm4_moe",
+        "num_hidden_layers": 46,
+        "hidden_size": 4096,
+        "num_attention_heads": 96,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "attention_bias": True,
+        "n_routed_experts": 128,
+        "moe_intermediate_size": 1408,
+    },
+    "nvidia/Nemotron-3-Super-120B-A12B": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "MEMEMEM*E" + "MEMEMEM*E" * 2 + "MEMEMEMEM*E" * 4 + "MEMEMEM*E" + "MEMEMEME",
+        "hidden_size": 4096,
+        "num_key_value_heads": 2,
+        "n_routed_experts": 512,
+        "num_experts_per_tok": 22,
+        "moe_intermediate_size": 2688,
+        "moe_latent_size": 1024,
+        "moe_shared_expert_intermediate_size": 5376,
+    },
+}
 CONFIGS["openai/gpt-oss-20b"] = CONFIGS["openai/gpt-oss-120b"] | {"num_hidden_layers": 24, "num_local_experts": 32}
 _MXFP4, _FP8 = {"quant_method": "mxfp4"}, {"quant_method": "fp8", "weight_block_size": [128, 128]}
 CONFIGS["Qwen/Qwen3-30B-A3B-FP8"] = CONFIGS["Qwen/Qwen3-30B-A3B"] | {"quantization_config": _FP8}
@@ -80,7 +117,7 @@ for _size in ("20b", "120b"):
 def stand_in(name: str, folder: Path, **changes: Any) -> list[str]:
     """Settings for a model of that shape with random weights, whose config is written into `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
+    (folder / "config.json").write_text(json.dumps((CONFIGS | _BRIDGED)[name] | changes))
     return [f"--init_from={folder}", "--random_init=True"]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import families
 import model
 from benchmarks import pictures
 from benchmarks.baselines import MixedPrecision, Transformers, tuned
@@ -23,6 +24,7 @@ from benchmarks.zero3 import Zero3, offloads_weights
 from configure import machine
 from configure.needs import head_chunk
 from configure.plan import count, gb
+from configure.settings import for_run
 from data import loader, store
 from device import Device
 from ranks import Ranks
@@ -31,19 +33,22 @@ from report import bottleneck, busy_shares
 from runs.run import rows_in_step
 from startup import find_origin, open_engine, plan_run, planner_of
 from train import train_step
+from zoo import _bridge
 
 # Bytes a parameter that each baseline needs at the least, on the device and on the host.
 _BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "transformers": (16, 0)}
-_BASELINES |= dict.fromkeys(("serial", "recomputed", "full"), (0, 12))
+_BASELINES |= dict.fromkeys(("serial", "recomputed", "full", "bridge"), (0, 12))
 _BASELINES |= dict.fromkeys(("deepspeed", "deepspeed-checkpointed"), (0, 16))
 _OURS: dict[str, dict[str, Any]] = {  # the contestants that are nanomega, and the settings in which they differ
     "nanomega": {},
     "serial": {},
+    "bridge": {},
     "recomputed": {"recompute": "all"},
     "full": {"lora_rank": 0, "lora_alpha": None, "lora_targets": None, "freeze": None},
 }
 _MEANINGS = {
     "recomputed": "nanomega with recompute=all",
+    "bridge": "nanomega with transformers' own layers, through the bridge",
     "full": "nanomega with nothing frozen",
     "resident": "the same templates with all weights on the device, and torch's fused AdamW",
     "checkpointed": "resident, with activation checkpointing of every block",
@@ -85,6 +90,11 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
     """One contestant's figures, a turn at a time."""
     o = replace(o, **_OURS.get(name, {}))
     origin, device = find_origin(o, {}), (Serial if name == "serial" else Device)(str(o.device), o.torch_dtype)
+    if name == "bridge":  # with random weights
+        config = families.write_config(origin.shape, origin.folder.config if origin.folder else {}, "", o.block_size)
+        origin = replace(
+            origin, shape=for_run(replace(_bridge.read(config), tuning=origin.shape.tuning), o), folder=None
+        )
     c, streams = origin.shape, name in _OURS
     torch.set_num_threads(o.threads or machine.cores())
     with contextlib.ExitStack() as stack:

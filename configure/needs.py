@@ -18,6 +18,8 @@ from layers.costs import Costs, Load
 from layers.unit import Unit, costs_of, lowest_trained
 from ranks import Ranks
 from state import Layout, cold_bytes
+from zoo import _bridge_check
+from zoo._bridge import Bridged
 
 _TOKEN_BYTES = 16  # an id and a target
 _SAMPLED_STEPS = 8  # of conversations, for a prediction
@@ -101,6 +103,12 @@ def _costs(c: model.GPT, load: Load) -> list[Costs]:
     return costs_of(_units(c)[:-1], load)
 
 
+@lru_cache(16)
+def _checking(c: model.GPT) -> int:
+    """The RAM that a bridged model's check takes, before the weights load."""
+    return _bridge_check.host_bytes(c) if isinstance(c, Bridged) else 0
+
+
 def _padding(s: Settings, c: model.GPT, ragged: bool) -> tuple[int, float | None]:
     """What rows are padded to a multiple of, and the overhead by which they are grouped."""
     return (c.length_multiple, _overhead(c)) if ragged and s.compile else (1, None)
@@ -118,6 +126,7 @@ class Needs:
         self._count_weights(_parts(c, ranks.size), _most_decoded(c))
         self._count_state(_parts(c, ranks.size))
 
+        self._checking = _checking(c) * ranks.local_size
         self._padding = _padding(s, c, ragged)
         multiple = self._padding[0]
         length = padded_length(s.block_size if lengths is None else int(lengths.max()), multiple)
@@ -137,11 +146,13 @@ class Needs:
         self.evaluated_inputs = min(2 * self._micro_batches, s.eval_iters + uneven) * self._one_input
 
     def _count_weights(self, parts: dict[str, list[tuple[Unit, int]]], most_decoded: int) -> None:
-        e = self.s.torch_dtype.itemsize
-        self._held = {unit: {p.name: n if p.packed else e * n for p, n in its} for unit, its in parts.items()}  # bytes
+        dtype = self.s.torch_dtype
+        self._held = {
+            unit: {p.name: n * p._held_as(dtype).itemsize for p, n in its} for unit, its in parts.items()
+        }  # bytes
         frozen = [(unit, p.name) for unit, its in parts.items() for p, _ in its if not (p.trained and self.s.trains)]
         self._frozen = {name: self._held[unit][name] for unit, name in frozen}
-        self._decoded_slot = e * most_decoded
+        self._decoded_slot = dtype.itemsize * most_decoded
 
     def _passing(self, unit: str, stay: frozenset[str]) -> int:
         """The bytes that go up at each visit to a unit."""

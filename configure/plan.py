@@ -19,6 +19,8 @@ from formats import _published
 from formats.arrangement import PLAIN
 from ranks import Ranks
 from refusal import Refusal
+from zoo import _bridge_check
+from zoo._bridge import Bridged
 
 __all__ = ["RESERVE", "Plan", "Planner", "checkpoint_room", "count", "gb"]
 
@@ -238,6 +240,7 @@ class Planner:
         host["spilled inputs"] = local * spill * spill_size * s.torch_dtype.itemsize
         if self._one_pool:
             host["compute"] = local * sum(device.values())
+        host["more for the bridge's check"] = max(0, needs._checking - sum(host.values()))
         host[RESERVE] = local * (4 * 10**9 if s.on_gpu else 5 * 10**8 + sum(device.values()) // 4)
         choices: dict[str, Any] = dict(spill=spill, spill_size=spill_size, chunk=needs.chunk, keep=keep, roomy=roomy)
         choices |= dict(scratch=needs.scratch, on_disk=needs.on_disk, micro_batch=needs.largest_shape)
@@ -281,6 +284,8 @@ class Planner:
             "host": _parts(p.host, p.host_free),
             "device": _parts(p.device, p.device_free),
         }
+        if isinstance(c, Bridged):
+            rows["bridge"] = _bridge_row(needs, for_run(c, s))
         if frozen := self._frozen_row(needs, p, c):
             rows["frozen"] = frozen
         if s.trains:
@@ -299,7 +304,7 @@ class Planner:
         text = f"{count(n)} parameters: {c.n_layer} layers of width {c.n_embd}, {s.dtype} on {s.device}"
         if self._ranks.size > 1:
             text += f", over {self._ranks.size} ranks"
-        if trained < n:
+        if c.tuning.rank or c.tuning.frozen:
             where = " in adapters" if c.tuning.rank else ""
             text += f"; {count(trained)}{where} train, and the rest are frozen"
         return text
@@ -354,6 +359,16 @@ class Planner:
         if idle > max(1e9, p.scratch / 20):
             text += f"; --state_ram_gb={int(s.state_ram_gb + idle / 1e9)} would keep more of it in RAM"
         return text
+
+
+def _bridge_row(needs: Needs, c: Any) -> str:
+    text = f"transformers' own layers, as {c.parts.settings['model_type']} is no hand-written family"
+    text += f"; they are checked first on {_bridge_check.row_length(c):,} tokens, in {gb(needs._checking)} of RAM"
+    if dropouts := [
+        key for key, p in c.parts.settings.items() if re.search("drop|jitter", key) and p and type(p) is float
+    ]:
+        text += f"; the config's dropout is off ({', '.join(dropouts)})"
+    return text + "; attention is its own too, and quadratic in memory" * (not c.parts.has_our_attention)
 
 
 def _parts(by_part: dict[str, int], free: int | None) -> str:

@@ -12,6 +12,7 @@ from configure.rates import MACHINES
 from layers.tuning import Tuning
 from model import GPT
 from refusal import Refusal
+from zoo._bridge import Bridged
 from zoo.experts import Mixture
 
 _SIZES = ("n_layer", "n_head", "n_kv_head", "n_embd", "n_hidden", "vocab_size")
@@ -230,10 +231,21 @@ def _packed_for(tuning: Tuning, s: Settings) -> Tuning:
     return replace(tuning, packed=frozenset(it for it in tuning.published if it[0] in tuning.frozen and not s.save))
 
 
+def _check_bridged(c: Bridged, s: Settings) -> None:
+    if unavailable := [name for name in ("dropout", "router_loss") if getattr(s, name)]:
+        raise Refusal(f"{unavailable[0]} is not implemented for a model that goes through the bridge")
+    if 0 < c.parts.positions < s.block_size:
+        raise Refusal(f"block_size={s.block_size}, but the model has learnt only {c.parts.positions} positions")
+    if s.batch_size * s.block_size * c.widest >= 2**31:
+        raise Refusal("a micro-batch this large needs tiles, which the bridge lacks; lower batch_size or block_size")
+
+
 def for_run(c: GPT, s: Settings) -> GPT:
     """`c` with what belongs to the run and not to the weights."""
     if s.on_gpu and c.head_dim % 8:
         raise Refusal(f"the GPU's fused attention needs a head size that is a multiple of 8, not {c.head_dim}")
+    if isinstance(c, Bridged):
+        _check_bridged(c, s)
     too_wide = s.batch_size * s.block_size * c.widest >= 2**31
     tile = s.tile_size if s.block_size > s.tile_size or too_wide else 0
     c = replace(c, dropout=s.dropout, tile=tile, row_length=s.block_size)

@@ -10,7 +10,7 @@ import re
 import signal
 import threading
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from refusal import Refusal
@@ -44,6 +44,7 @@ class Template:
 
     def __init__(self, codec: Any, special: re.Pattern) -> None:
         self._codec, self._special = codec, special
+        self._next_role = cache(self._find_next_role)
 
     def render(self, messages: Messages, tools: list | None, prompt: bool, thinking: bool | None) -> str:
         switches: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
@@ -99,7 +100,18 @@ class Template:
                 written = written.lstrip().removeprefix(OPEN).removeprefix(line_end)
             else:
                 written = f"{line_end}{CLOSE}{2 * line_end}{written}"
+        if opener := self._next_role("tool" if reply.get("tool_calls") else "user"):
+            return Turn(prompt, written + opener, "")
         return Turn(prompt, *self._split_at_its_end(written))
+
+    def _find_next_role(self, role: str) -> str:
+        """Where nothing closes a reply, as in GLM's templates, the model stops by writing the next role's token."""
+        reply = [_QUESTION, {"role": "assistant", "content": MARK}]
+        if self._special.search(self.render(reply, None, False, None).rpartition(MARK)[2]):
+            return ""
+        after = self.render([*reply, {"role": role, "content": "?"}], None, False, None).rpartition(MARK)[2]
+        opener = self._special.match(after.lstrip())
+        return opener[0] if opener else ""
 
     def _after_the_header(self, before: Messages, reply: dict, tools: list | None, thinking: bool) -> tuple[str, str]:
         """The reply as it is rendered, and what the prompt has after the header that the two share."""

@@ -7,6 +7,7 @@ A compiled block is checked in the shape that the run has, so the first step fin
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,10 +21,12 @@ from engine.statistics import _penalised
 from layers import _packing, kernels
 from layers.attention import attend
 from layers.notes import Statistics
+from layers.tuning import _stacks
 from layers.unit import Side, Unit, Weights, lowest_trained
 from refusal import Refusal
 from replay import Runner, reseed
 from state import Layout
+from zoo._bridge import Bridged
 from zoo.experts import Mixture
 from zoo.grouped import Groups
 
@@ -60,12 +63,16 @@ def run(c: model.GPT, device: Device, runner: Runner, plan: Plan, trains: bool) 
 def _checks(c: model.GPT, device: Device, runner: Runner, plan: Plan, trains: bool) -> Iterator[_Check]:
     units = model.units(c)
     has_sinks = any(name.endswith("sinks") for unit in units for name in unit.shapes)
-    for windowed in sorted({bool(c.window_of(layer)) for layer in range(c.n_layer)}):
+    kinds = {(c.n_head, c.n_kv_head, c.head_dim, c.window_of(layer)) for layer in range(c.n_layer)}
+    for *heads, windowed in sorted(
+        {(*it[:3], bool(it[3])) for it in (c.parts.attentions if isinstance(c, Bridged) else kinds)}
+    ):
+        its = replace(c, **dict(zip(("n_head", "n_kv_head", "head_dim"), heads)))  # type: ignore[arg-type]
         kernel = "attention" + " in a window" * windowed + " with sinks" * has_sinks
         way_round = "--dtype=float32" if windowed else "TORCH_CUDNN_SDPA_DEPRIORITIZED=1, --dtype=float32"
         window = _WINDOW * windowed
-        yield _Check(kernel, way_round, partial(_attention, c, device, plan.micro_batch[1], window, has_sinks))
-    if isinstance(c, Mixture):
+        yield _Check(kernel, way_round, partial(_attention, its, device, plan.micro_batch[1], window, has_sinks))
+    if any(map(_stacks, units)) or isinstance(c, Mixture):
         yield _Check("the experts' grouped product", "--dtype=float32", partial(_grouped_product, device))
     for packing in dict.fromkeys(packing for unit in units for packing in unit.packed.values()):
         yield _Check(f"decoding {packing.method}", "--compile=False", partial(_decoding, packing, device, runner), 1e-9)
@@ -76,8 +83,8 @@ def _checks(c: model.GPT, device: Device, runner: Runner, plan: Plan, trains: bo
     yield _Check("the product that adds into an fp32 sum", "--compile=False", partial(_fp32_sum, device), 1e-3)
     first_kept = len(units) - 1 - plan.keep
     blocks = range(max(1, lowest_trained(units)), len(units) - 1)
-    kinds = {(units[i]._kind, i >= first_kept): i for i in reversed(blocks) if units[i].compilable}
-    for (_, keep), i in kinds.items():
+    firsts = {(units[i]._kind, i >= first_kept): i for i in reversed(blocks) if units[i].compilable}
+    for (_, keep), i in firsts.items():
         errors = partial(_block, c.n_embd, units, units[i], device, runner, plan, keep)
         yield _Check(f"the compiled {units[i].name}", "--compile=False", errors, _BLOCK_LIMIT)
 
@@ -175,6 +182,7 @@ def _random_weights(unit: Unit, device: Device) -> Weights:
     for layout, place in zip(layouts, slot.split([layout.size for layout in layouts])):
         w |= layout.bind(place)
     w |= {name: packing.arranged(w[name])[1] for name, packing in unit.packed.items()}
+    w |= {name: w[name].float() for name in unit.buffers}
     for name, t in w.items():
         if t.ndim > 1:
             t.normal_(0, max(t.shape[-2:]) ** -0.5)

@@ -23,7 +23,7 @@ _NAME = re.compile(r"base_model\.model\.(?:model\.|language_model\.)+(layers\..*
 _READ = ("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "lora_dropout", "target_parameters")
 _WITHOUT_EFFECT = (  # here, where the tensors' names say what is adapted
     *("task_type", "inference_mode", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "runtime_config"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "runtime_config", "fan_in_fan_out"),
 )
 _USUAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian"), "peft_type": ("LORA",)}
 
@@ -40,7 +40,8 @@ class Adapter:
     base_fingerprint: str | None = None
 
 
-def read(folder: Path, name: str) -> Adapter:
+def read(folder: Path, name: str, bridged: bool = False) -> Adapter:
+    """A `bridged` model's units have the names of transformers' modules."""
     config = hub.read_json(folder / CONFIG)
     for key, value in config.items():
         harmless = value in _USUAL[key] if key in _USUAL else key in (*_READ, *_WITHOUT_EFFECT)
@@ -52,23 +53,24 @@ def read(folder: Path, name: str) -> Adapter:
     stored = {}
     for theirs, tensor in tensors.index(folder / WEIGHTS).items():
         found = _NAME.fullmatch(theirs)
-        if not found or not theirs.endswith((A, B)):
+        if not theirs.endswith((A, B)):
             raise Refusal(f"{name} has the tensor {theirs}; only adapters on the blocks' matrices are implemented")
-        stored[_our_name(f"model.{found[1]}", config.get("target_parameters") or [], name)] = tensor
+        ours = f"model.{found[1]}" if found and not bridged else theirs.removeprefix("base_model.model.")
+        stored[_our_name(ours, config.get("target_parameters") or [], name)] = tensor
     if config.get("use_rslora"):  # which scales by alpha over the rank's root
         alpha *= math.sqrt(rank)
     targets = tuple(sorted({tensor.removesuffix(A).removesuffix(B) for tensor in stored}))
-    ours = hub.read_json(folder / BASE) if (folder / BASE).exists() else {}
+    own = hub.read_json(folder / BASE) if (folder / BASE).exists() else {}
     tuning = Tuning(rank=rank, alpha=float(alpha), targets=targets)
     return Adapter(
         base,
         config.get("revision"),
-        ours.get("checksum"),
+        own.get("checksum"),
         tuning,
         config.get("lora_dropout") or 0,
         stored,
-        ours.get("fields", {}),
-        ours.get("fingerprint"),
+        own.get("fields", {}),
+        own.get("fingerprint"),
     )
 
 
@@ -106,6 +108,7 @@ def files(
 ) -> hub.Files:
     """`body` is what the text model's modules are called in transformers, in place of "model."."""
     modules = [unit.prefix + name.removesuffix(A) for unit in units for name in unit.shapes if name.endswith(A)]
+    modules = [re.sub(r"^model\.", body, module) for module in modules]
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -115,9 +118,9 @@ def files(
         "lora_alpha": tuning.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [body + module.removeprefix("model.") for module in modules if not _is_stack(module)],
+        "target_modules": [module for module in modules if not _is_stack(module)],
     }
-    if stacks := [body + module.removeprefix("model.") for module in modules if _is_stack(module)]:
+    if stacks := [module for module in modules if _is_stack(module)]:
         config["target_parameters"] = stacks
     fingerprint = None if revision else _places.model_fingerprint(Path(base))
     ours = {"checksum": checksum, "fingerprint": fingerprint, "fields": fields}
@@ -148,6 +151,6 @@ def _differences(adapter: Adapter, units: list[Unit]) -> dict[str, Stored]:
         for name, shape in unit.named.items():
             matrix = name.removesuffix(".weight")
             if matrix + A in adapter.stored:
-                stack = (shape[0], unit.transposed) if len(shape) == 3 else ()
+                stack = shape[0] if len(shape) == 3 else 1, unit._is_in_out(name.removeprefix(unit.prefix))
                 found[name] = difference(adapter.stored[matrix + A], adapter.stored[matrix + B], scale, *stack)
     return cast(dict[str, Stored], found)

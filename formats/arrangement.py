@@ -83,7 +83,7 @@ class Arrangement:
         for ours, theirs in ((_BODIES[0], self.body), (_HEADS[0], self.head)):
             if name.startswith(ours):
                 return theirs + name.removeprefix(ours)
-        return name
+        return f"base_model.model.{name}" if self.adapter else name
 
     def names(self, unit: Unit, name: str) -> Shapes:
         """What the files call a unit's tensor: one name, or its pieces' in the order of their bytes."""

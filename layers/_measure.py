@@ -211,6 +211,7 @@ def _inputs(unit: Unit, role: str, width: int, load: Load) -> tuple[dict[str, Te
         return torch.empty(shape, dtype=its_dtype, device="meta", requires_grad=trained and its_dtype.is_floating_point)
 
     w = {name: empty(shape, trained=name not in unit.frozen) for name, shape in unit.shapes.items()}
+    w |= {name: w[name].float() for name in unit.buffers}
     w |= {name: empty((*tokens, *side.shape), side.dtype or dtype) for name, side in unit.takes.items()}
     x, ids = empty((*tokens, width)), empty(tokens, torch.long)
     return w, {"embedding": [ids], "block": [x], "head": [x, ids]}[role]

@@ -34,10 +34,11 @@ def attend(
     """
     if long:
         return _attend_long(q, k, v, window, sinks, notes or Notes())
-    if window or sinks is not None or (kernels._shapes_vary and q.is_cuda and q.dtype == torch.bfloat16):
+    has_flash = q.dtype == torch.bfloat16 and q.size(3) <= kernels._WIDEST_FLASH
+    if window or sinks is not None or (kernels._shapes_vary and q.is_cuda and has_flash):
         return _Attended.apply(window, q, k, v, sinks, *_forward(q, k, v, window, sinks)).flatten(2)
     group = q.size(2) // k.size(2)
-    if group > 1 and q.is_cuda and q.dtype == torch.float32:  # CUDA's fused fp32 kernel cannot share keys
+    if group > 1 and q.is_cuda and not has_flash:  # CUDA's other fused kernel cannot share keys
         k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend
 
 aten = torch.ops.aten
 _SCORES = 1 << 26  # the most that the portable path holds at a time
+_WIDEST_FLASH = 256  # head size
 
 # cuDNN builds a graph for each new shape, which takes far longer than running it. So where shapes vary, it gets one
 # row at a time, padded to one of a few lengths. In shorter rows the copies would cost more than it gains over flash.
@@ -23,7 +24,7 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, window: int) -> str:
     windowed = 0 < window < q.size(1)
     if not q.is_cuda:
         return "portable" if windowed else "cpu"
-    if q.dtype == torch.float32:
+    if q.dtype == torch.float32 or q.size(3) > _WIDEST_FLASH:
         return "portable"
     if windowed or (_shapes_vary and q.size(1) < _CUDNN_FROM):
         return "flash"

@@ -49,13 +49,13 @@ class Tuning:
         return [replace(unit, costs=partial(_costs, unit, i < lowest)) for i, unit in enumerate(units)]
 
     def _tuned(self, unit: Unit) -> Unit:
-        frozen = frozenset(name for name in unit.shapes if unit.prefix + name in self.frozen)
+        frozen = frozenset(name for name in unit.shapes if unit.prefix + name in self.frozen) | unit.buffers
         if not self.rank:
             return replace(unit, frozen=frozen)
         adapters: Shapes = {}
         for matrix in adaptable(unit):
             if f"{matrix}.weight" not in frozen and any(matches(unit.prefix + matrix, t) for t in self.targets):
-                n_out, n_in = unit.shapes[f"{matrix}.weight"]
+                n_out, n_in = unit.shapes[f"{matrix}.weight"][:: -1 if unit._is_in_out(f"{matrix}.weight") else 1]
                 adapters |= {matrix + A: (self.rank, n_in), matrix + B: (n_out, self.rank)}
         for stack in _stacks(unit):
             if stack not in frozen and any(matches(unit.prefix + stack, t) for t in self.targets):
@@ -74,6 +74,8 @@ def _with_packed(unit: Unit, packed: dict[str, Packing]) -> Unit:
 
 def adaptable(unit: Unit) -> list[str]:
     """A block's projections. Routers are none, and nor are stacks of experts."""
+    if unit.projections is not None:
+        return list(unit.projections)
     matrices = [name.removesuffix(".weight") for name, shape in unit.shapes.items() if len(shape) == 2]
     return [name for name in matrices if f"{name}.weight" in unit.shapes and "proj" in name.rpartition(".")[2]]
 

@@ -39,8 +39,10 @@ class Unit:
     gives: dict[str, Side] = field(default_factory=dict)  # what it leaves for later units, through its notes
     takes: dict[str, Side] = field(default_factory=dict)  # of those, and of what a batch carries
     added_penalties: tuple[Penalty, ...] = ()
-    transposed: bool = False  # its stacks of experts are (E, in, out), and not (E, out, in)
+    transposed: bool = False  # its stacks of experts are (E, in, out); or if it has none, its matrices (in, out)
     packed: dict[str, Packing] = field(default_factory=dict)  # frozen tensors that are held as they were published
+    buffers: frozenset[str] = frozenset()  # frozen tensors that are float32 whatever the others are
+    projections: tuple[str, ...] | None = None  # the matrices that take adapters, if "proj" does not tell
 
     def with_penalty(self, statistics: Shapes, penalty: Penalty) -> "Unit":
         """Beside any that it has. Units that have the same function share one penalty."""
@@ -87,14 +89,29 @@ class Unit:
         runs = [packing.byte_shapes(name) for name, packing in self.packed.items()]
         return {name: shape for run in runs for name, shape in run.items()} or self.shapes
 
+    def _held_as(self, dtype: torch.dtype) -> torch.dtype:
+        """One of `parts`, in a run of that dtype."""
+        return torch.uint8 if self.packed else torch.float32 if self.buffers else dtype
+
+    def _is_in_out(self, name: str) -> bool:
+        return self.transposed and len(self.shapes[name]) == max(map(len, self.shapes.values()))
+
     def parts(self) -> list["Unit"]:
-        """Its trained, its frozen and its packed tensors, which are stored apart. The first part has its name."""
-        plain = self.frozen - self.packed.keys()
+        """Its trained, frozen and packed tensors and its buffers, which are stored apart. The first has its name."""
+        plain = self.frozen - self.packed.keys() - self.buffers
         parts: list[Unit] = []
-        for suffix, names in (("", self.trained), ("-frozen", plain), ("-packed", self.packed)):
+        for suffix, names in {
+            "": self.trained,
+            "-frozen": plain,
+            "-buffers": self.buffers,
+            "-packed": self.packed,
+        }.items():
             if shapes := {name: shape for name, shape in self.shapes.items() if name in names}:
-                name, packed = self.name + suffix * bool(parts), self.packed if suffix == "-packed" else {}
-                parts.append(replace(self, name=name, shapes=shapes, frozen=self.frozen & {*shapes}, packed=packed))
+                part = replace(self, name=self.name + suffix * bool(parts), shapes=shapes)
+                packed = self.packed if suffix == "-packed" else {}
+                parts.append(
+                    replace(part, frozen=self.frozen & {*shapes}, buffers=self.buffers & {*shapes}, packed=packed)
+                )
         return parts if len(parts) > 1 else [self]
 
 

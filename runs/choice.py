@@ -59,7 +59,7 @@ def _check_targets(tuning: Tuning, units: list[model.Unit]) -> None:
 
 
 def _frozen(patterns: list[str], units: list[model.Unit], arrangement: Arrangement) -> frozenset[str]:
-    """Patterns are over the names in the files, where a stack of experts may lie in pieces."""
+    """Patterns are over the names in the files, where a stack of experts may lie in pieces; or else over ours."""
     if not patterns:
         return frozenset()
     in_files = {unit.prefix + name: list(arrangement.names(unit, name)) for unit in units for name in unit.shapes}
@@ -67,6 +67,7 @@ def _frozen(patterns: list[str], units: list[model.Unit], arrangement: Arrangeme
     matched: set[str] = set()
     for pattern in patterns:
         found = {name for name in known if fnmatchcase(name, pattern)}
+        found = found or {piece for name in in_files if fnmatchcase(name, pattern) for piece in in_files[name]}
         if not found:
             raise Refusal(f"freeze: {pattern} matches no tensor{nearest(pattern, known) or f', such as {known[0]}'}")
         matched |= found

@@ -14,6 +14,7 @@ import families
 from checkpoint import Folder
 from data import tokenizer
 from state import HostState, States
+from zoo._bridge import Bridged
 
 _ALIKE = 0.98  # the cosine between two rows that have never been told apart
 _TABLES = ("lm_head.weight", "model.embed_tokens.weight")  # the first that a model has is the one that predicts
@@ -22,7 +23,8 @@ _MOST_COMPARED = 512
 
 def revive_stop_tokens(source: Folder, states: States, stops: list[int], data_files: dict[str, bytes]) -> Iterator[str]:
     """Says what it has done, or what it could not do."""
-    tables = {name: state for name in _TABLES for state in states.values() if name in state.unit.shapes}
+    names = source.shape.parts.tables if isinstance(source.shape, Bridged) else _TABLES
+    tables = {name: state for name in names for state in states.values() if name in state.unit.shapes}
     predicting = next(iter(tables))
     size = source.shape.vocab_size
     added = {t["id"]: t["content"] for t in json.loads(data_files.get("tokenizer.json", "{}")).get("added_tokens", ())}

@@ -66,3 +66,8 @@ def instruct():
 @pytest.fixture(scope="session")
 def gpt2():
     return _from_hub("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def gpt2_weights():
+    return _from_hub("openai-community/gpt2", "model.safetensors")

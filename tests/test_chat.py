@@ -25,7 +25,17 @@ from data.chat import Chat
 from refusal import Refusal
 
 PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
-PATTERNS = ("llama3*", "mistral*", "qwen*", "gptoss*", "smollm2*", "deepseek_r1_distill*")
+PATTERNS = (
+    "llama3*",
+    "mistral*",
+    "qwen*",
+    "gptoss*",
+    "smollm2*",
+    "deepseek_r1_distill*",
+    "glm4*",
+    "glm5.*",
+    "nemotron_3_super*",
+)
 NAMES = sorted(
     {p.stem for pattern in PATTERNS for p in PUBLISHED.glob(pattern) if not re.search("training|_vl|large_4", p.stem)}
 )
@@ -49,7 +59,7 @@ def codec_for(source):
     """Bytes, and whatever looks like a special token in the template."""
     table = tokenizers.Tokenizer.from_str(tokenizer.of_bytes()["tokenizer.json"].decode())
     table.add_special_tokens(
-        ["<s>", "</s>", *sorted(set(re.findall(r"<[|｜][^|｜<>]+[|｜]>|\[/?[A-Z_]{4,}\]", source)))]
+        ["<s>", "</s>", *sorted(set(re.findall(r"<[|｜][^|｜<>]+[|｜]>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]", source)))]
     )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=table, bos_token="<s>", eos_token="</s>", chat_template=source
@@ -114,8 +124,16 @@ def test_each_reply_is_trained_once_after_the_prompt_of_inference(name):
             assert prompt == codec.apply_chat_template(
                 history, tools, add_generation_prompt=True, return_dict=False, enable_thinking=thinks, **switches
             )
-            assert (codec.decode(prompt) + text).rpartition("<think>")[2].count("</think>") <= 1
+            assert (codec.decode(prompt[-12:]) + text).rpartition("<think>")[2].count("</think>") <= 1
         assert not any("reply" in warning or "reasoning" in warning for warning in encoded.warnings)
+
+
+def test_a_glm_reply_ends_with_the_next_roles_token():
+    codec = codec_for((PUBLISHED / "glm4moe.jinja").read_text())
+    encoded = Chat(codec).rows(random_conversation(random.Random(1), 3, False, True), TOOLS)
+    texts = [text for _, text in trained_texts(codec, encoded.rows)]
+    assert all(text.endswith("<|observation|>" if "tide" in text else "<|user|>") for text in texts)
+    assert sorted(codec.convert_ids_to_tokens(list(encoded.stops))) == ["<|observation|>", "<|user|>"]
 
 
 def turn(role, content, **more):

@@ -253,7 +253,11 @@ int cudaHostAlloc(char** address, size_t n) {
 }
 
 int cuPointerGetAttribute(void** on_device, int, void* address) { return answer(on_device, address); }
-int cudaPointerGetAttributes(cudaPointerAttributes* attributes) { return answer(attributes, cudaPointerAttributes{}); }
+
+int cudaPointerGetAttributes(cudaPointerAttributes* attributes, void* address) {
+    if (!is_pinned(address, 1)) return answer(attributes, cudaPointerAttributes{});
+    return answer(attributes, cudaPointerAttributes{cudaMemoryTypeHost, 0, address, address});
+}
 
 // A fetched scalar reads as 1, so that a loss and a norm are finite, and a fetched array as zeros.
 // Large copies are left out: they would touch the memory of a model that this machine cannot hold.

@@ -33,7 +33,7 @@ from engine.waiting import Waiting
 from layers.costs import Load
 from runs.health import Health
 from state import Layout
-from zoo import delta
+from zoo import _bridge_check, delta
 
 MAP_NORESERVE = 0x4000
 SWITCHES = {"--count-bytes", "--dynamo-only"} & set(sys.argv)  # the second leaves Inductor out, to save time
@@ -182,6 +182,7 @@ def main(output, *words):
         for owner, name, stand_in in [
             (mmap, "MAP_PRIVATE", mmap.MAP_PRIVATE | MAP_NORESERVE),
             (state, "initialise", lambda *_: None),
+            (_bridge_check, "run", lambda *_: None),  # it is the CPU's work
             (cpu_adam, "update", lambda *_: None),
             (Device, "span", span),
             (Health, "fault", lambda *_, **__: None),

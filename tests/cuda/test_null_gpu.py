@@ -88,14 +88,16 @@ def test_adapters_on_a_packed_base_stay_within_the_plan(case):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["openai/gpt-oss-120b", "Qwen/Qwen3-30B-A3B-FP8"])
-def test_decoding_moves_the_bytes_that_the_predictor_charges(name):
+@pytest.mark.parametrize(
+    ("name", "shapes", "moved"),
+    [("openai/gpt-oss-120b", 2, 3.185e9 * (2 + 17 / 32)), ("Qwen/Qwen3-30B-A3B-FP8", 5, 3 * 622.9e6)],
+)
+def test_decoding_a_tensor_is_one_kernel(name, shapes, moved):
+    """So it moves its operands and nothing else. The self-check compiles these first."""
     shape = published.stand_in(name, Path("shape"), num_hidden_layers=1, vocab_size=512)
     figures = probe("configure/gpt_oss_120b_lora.py", *shape, "--max_iters=1", "--step_tokens=4096", "--count-bytes")
-    graphs = figures["kernels"][: 2 if "oss" in name else 5]  # one for each shape, which the self-check compiles
-    counted = sum(map(sum, graphs))
-    print(f"{name}: decoding a block moves {counted / 1e9:.2f} GB, in kernels of {graphs}")
-    assert counted == pytest.approx(figures["charged for decoding"], rel=0.1)
+    assert [len(kernels) == 1 for kernels in figures["kernels"][: shapes + 1]] == [True] * shapes + [False]
+    assert figures["charged for decoding"] == pytest.approx(moved, rel=1e-3)
 
 
 @pytest.mark.exhaustive
@@ -205,7 +207,7 @@ BREAKS = {
         "        layout = self._states[name].layout\n",
         "        layout = self._states[name].layout\n        torch.cuda.synchronize()\n",
     ),
-    "a copy that is not pinned": ("state.py", "device.pinned(n, device.dtype)", "host_empty(n, device.dtype)"),
+    "a copy that is not pinned": ("state.py", "device.pinned(n, ", "host_empty(n, "),
     "far under the plan": ("configure/needs.py", "_TOKEN_BYTES = 16", "_TOKEN_BYTES = 2**18"),
     "a sync in a layer": ("layers/tuning.py", LINEAR, f"{LINEAR}    x.is_cuda and x.sum().item()\n"),
     "quadratic attention": ("layers/attention.py", ATTENTION, "y = (q @ q.mT).softmax(-1) @ q + k.sum() + v.sum()"),
@@ -258,3 +260,20 @@ def test_compiling_for_every_shape_is_caught():
     root = fork("replay.py", "torch._dynamo.maybe_mark_dynamic(t, dim)", "pass")
     words = [*SMALL, conversations(), "--batch_size=1", "--max_iters=4", "--dynamo-only"]
     assert faults(probe(*words, root=root)) >= {"compiles in the steady state", "more than two graphs"}
+
+
+BRIDGED = {  # at their full width, with one layer of each kind
+    "google/gemma-4-31B": dict(num_hidden_layers=2, layer_types=["sliding_attention", "full_attention"]),
+    "zai-org/GLM-4.5-Air": dict(num_hidden_layers=2),
+    "nvidia/Nemotron-3-Super-120B-A12B": dict(hybrid_override_pattern="M*E"),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", BRIDGED)
+def test_bridged_models_stay_within_their_plans(name):
+    shape = published.stand_in(name, Path("shape"), **BRIDGED[name])
+    words = flags(block_size=4096, batch_size=2, step_tokens=24576, max_iters=8, recompute="all", clip_mode="running")
+    figures = probe(*shape, *words, conversations(scale=8), gb=141)
+    print(f"{name}: peak {figures['peak'] / 1e9:.1f} GB, planned {figures['planned'] / 1e9:.1f} GB")
+    assert not faults(figures) and figures["graphs"]
