@@ -1,9 +1,11 @@
 """Measures nanomega, on train.py's own step and settings. `python bench.py --help` lists the modes."""
 
+from configure.machine import _spin_briefly
 from refusal import Refusal, quit_on_ctrl_c, run_command
 
 if __name__ == "__main__":
     quit_on_ctrl_c()
+    _spin_briefly()
 
 import json
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 from benchmarks import (
     _calibration,
     _families,
+    _machines,
     _packed,
     adam,
     gpu_check,
@@ -30,6 +33,7 @@ _MODES = {
     "adam": adam.run,
     "predict": predict.run,
     "models": models.run,
+    "machines": _machines.run,
     "calibration": _calibration.run,
     "plan": memory.check_plan,
     "memory": memory.run,

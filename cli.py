@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 _SCRIPTS = {"train": "train.py", "prepare": "data/prepare.py", "sample": "sample.py", "bench": "bench.py"}
+_SCRIPTS |= {"plot": "runs/plot.py"}
 
 
 def main() -> None:

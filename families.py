@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from configure import forks
 from model import GPT
-from refusal import Refusal
+from refusal import Refusal, _warn
 from zoo import _bridge, configs, gpt_oss, mistral3, quantised, qwen3_5, qwen3_moe
 from zoo.configs import ATTENTION, LLAMA3, SIZES, Config
 
@@ -128,6 +128,8 @@ def text_modules(config: Config) -> str:
 def check_trainable(config: Config, name: object, block_size: int) -> None:
     """What is not implemented, and matters only to training or to long rows."""
     config = {} if _is_bridged(config) else text_of(config)
+    if "attn_factor" in configs.rope_of(config):
+        _warn(f"{name}/config.json: attn_factor is ignored, as transformers ignores it; attention_factor is not")
     chunks = config.get("dual_chunk_attention_config")
     if chunks and block_size > (plain := chunks.get("chunk_size", 0) - chunks.get("local_size", 0)):
         raise Refusal(

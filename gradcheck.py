@@ -69,6 +69,7 @@ def _errors(s: Settings, origin: Origin, batches: list[Batch], keep: int) -> dic
 
 def main(argv: list[str]) -> None:
     s, given = settings.read(["--batch_size=2", "--gradient_accumulation_steps=2", "--block_size=32", *argv])
+    s = replace(s, objective="cross_entropy", teacher=None)  # it is the blocks that are checked
     origin = find_origin(s, given)
     shape = (s.micro_batches, s.batch_size, s.block_size + 1)
     tokens = torch.randint(origin.shape.vocab_size, shape, generator=torch.Generator().manual_seed(s.seed))

@@ -146,11 +146,12 @@ class Report:
         yield
         self._step_ended += time.perf_counter() - started
 
-    def evaluation(self, val_loss: float) -> None:
+    def evaluation(self, val_loss: float, **more: float) -> None:
         s = self._run.s
         of_what = {"init_from": s.init_from, "dataset": s.dataset} if s.eval_only and self._run.out._has_a_run() else {}
-        self.record(iter=self._run.progress.iter, val_loss=val_loss, **of_what)
-        self.say(f"step {self._run.progress.iter}: validation loss {val_loss:.4f}")
+        self.record(iter=self._run.progress.iter, val_loss=val_loss, **more, **of_what)
+        others = "".join(f", {name} {value:.4f}" for name, value in more.items())
+        self.say(f"step {self._run.progress.iter}: validation loss {val_loss:.4f}{others}")
 
     def step(self, flops: float, **row: Any) -> None:
         s, skipped = self._run.s, not math.isfinite(row["grad_norm"])

@@ -1,9 +1,11 @@
 """Text from a model folder or a hub name. The weights alone are loaded, and they stream through the same engine."""
 
+from configure.machine import _spin_briefly
 from refusal import Refusal, quit_on_ctrl_c, run_command
 
 if __name__ == "__main__":
     quit_on_ctrl_c()
+    _spin_briefly()
 
 import os
 from collections.abc import Iterator
@@ -24,6 +26,7 @@ from configure.settings import Settings, follow_device, for_run
 from data import tokenizer
 from data.chat import Chat
 from data.messages import tools_of
+from data.records import _template_args
 from device import Device
 from ranks import Ranks
 from runs.outdir import OutDir
@@ -53,6 +56,7 @@ class Options:
         None, "with chat: turn the model's reasoning on or off (default: as its template has it)"
     )
     tools: str | None = option(None, "with chat: a JSON file of the tools that the model is offered")
+    template_args: str | None = option(None, "with chat: further variables for the chat template, as a JSON object")
 
 
 def _generate(
@@ -79,7 +83,8 @@ def _prompt(o: Options, codec: Any) -> list[int]:
     if o.chat:
         system = [{"role": "system", "content": o.system}] if o.system else []
         tools = tools_of(Path(o.tools).read_text("utf-8-sig")) if o.tools else None
-        return Chat(codec).prompt([*system, {"role": "user", "content": text}], tools, o.thinking)
+        chat = Chat(codec, template_args=_template_args(o.template_args, "--template_args"))
+        return chat.prompt([*system, {"role": "user", "content": text}], tools, o.thinking)
     if unknown := [c for c in dict.fromkeys(text) if c.strip() and not codec.encode(c, add_special_tokens=False)]:
         raise Refusal(f"the model's tokenizer has no token for {unknown[0]!r}")
     return codec.encode(text) or [codec.eos_token_id or 0]
@@ -91,7 +96,7 @@ def main(argv: list[str]) -> None:
 
 
 def _sample(o: Options, reading: ExitStack) -> None:
-    for name in ("system", "thinking", "tools"):
+    for name in ("system", "thinking", "tools", "template_args"):
         if getattr(o, name) is not None and not o.chat:
             raise Refusal(f"--{name} needs --chat=True")
     out = OutDir(str(Path(o.out_dir).expanduser().absolute()), Ranks())

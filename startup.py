@@ -15,7 +15,7 @@ import checkpoint
 import cpu_adam
 import model
 import state
-from configure import _gpu, advice, machine, settings
+from configure import _gpu, _objective, advice, machine, settings
 from configure.plan import Plan, Planner, checkpoint_room
 from configure.settings import Settings
 from data import loader, tokenizer
@@ -28,7 +28,7 @@ from layers import kernels
 from ranks import Ranks
 from refusal import Refusal, _warn
 from replay import Runner
-from runs import _sameness, resuming, side_files, stopping
+from runs import _outlook, _sameness, _scoring, resuming, side_files, stopping
 from runs.origin import Origin, _may_continue, check_base_will_stay, find_origin, identity
 from runs.outdir import OutDir, Progress, manifest_of
 from runs.run import Run
@@ -42,7 +42,8 @@ _LOOKS = 4  # at what a run starts from, which another run's save may replace in
 @contextlib.contextmanager
 def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iterator[Engine]:
     """Allocate the host state and the device's buffers, and fill in the weights."""
-    train, units, ranks = s.trains, model.units(origin.shape), device.ranks
+    train, ranks = s.trains, device.ranks
+    units = _objective.with_its_head(model.units(origin.shape), origin.shape, s, origin.shared)
     threads = s.threads or max(1, machine.cores() // ranks.local_size)
     if not s.on_gpu:
         torch.set_num_threads(threads)
@@ -109,10 +110,33 @@ class _Found(NamedTuple):
     origin: Origin
     plan: Plan
     newest: Path | None
+    scorer: dict[str, Any] | None
 
 
 def _newest(s: Settings, given: dict[str, Any], ranks: Ranks) -> Path | None:
     return OutDir(s.out_dir, ranks).newest() if _may_continue(s, given) else None
+
+
+def _show_the_plan(s: Settings, given: dict[str, Any], origin: Origin, scorer: Any, ranks: Ranks) -> Plan:
+    resumed = origin.folder if origin.resumed and origin.folder and origin.folder.state else None
+    outlook = _outlook.outlook(
+        s, origin.shape.vocab_size, resuming.progress_of(resumed) if resumed else Progress("", "")
+    )
+    more = {}
+    if scorer and not origin.resumed:
+        tokens = outlook.different_tokens if outlook else None if s.epochs else s.max_iters * s.rows * s.block_size
+        more["scoring"] = _scoring.describe(s, scorer, origin, ranks, tokens)
+    planner = planner_of(s, origin, ranks)
+    if ranks.rank == 0:
+        print(planner.describe(s, origin.shape, _carried(s, origin), outlook, **more))
+    plan = planner.check(s, origin.shape)
+    for warning in advice.warnings(s, given, origin.shape, origin.resumed):
+        _warn(warning)
+    if outlook or s.epochs is None:
+        whole_run = replace(s, max_iters=outlook.steps) if outlook else s
+        for warning in advice._defeating(whole_run, outlook.epochs if outlook else None):
+            _warn(warning)
+    return plan
 
 
 def _look(s: Settings, given: dict[str, Any], ranks: Ranks, reading: contextlib.ExitStack) -> _Found:
@@ -122,12 +146,14 @@ def _look(s: Settings, given: dict[str, Any], ranks: Ranks, reading: contextlib.
         chosen = resuming.own_settings(checkpoint.Folder(str(newest), reading=reading), given, ranks.rank)
         s = settings.complete(Settings(**chosen))
     origin = find_origin(s, given, newest, reading)
-    plan = plan_run(s, origin, ranks)
-    for warning in advice.warnings(s, given, origin.shape, origin.resumed):
-        _warn(warning)
+    if loader.find(s.dataset) or s.dataset == "stdlib":
+        _objective.check_data(s, loader.describe(s.dataset).pairs)
+    scorer = _scoring.scorer_of(s, origin)
+    origin.shared = scorer["shared"] if scorer else 0
+    plan = _show_the_plan(s, given, origin, scorer, ranks)
     if s.lora_rank and s.save and not s.dry_run and not s.eval_only:
         check_base_will_stay(s, origin)
-    return _Found(s, chosen, origin, plan, seen)
+    return _Found(s, chosen, origin, plan, seen, scorer)
 
 
 def _still_holds(found: _Found, given: dict[str, Any], ranks: Ranks) -> bool:
@@ -166,7 +192,7 @@ def open_run(s: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
 
 
 def _start(found: _Found, given: dict[str, Any], out: OutDir, ranks: Ranks, stack: contextlib.ExitStack) -> Run:
-    s, chosen, origin, plan, _ = found
+    s, chosen, origin, plan, _, scorer = found
     folder, saving, out.keep = origin.folder, s.save and not s.eval_only, s.keep_checkpoints
     most_tokens = planner_of(s, origin, ranks).most_tokens(s, origin.shape) if s.on_gpu or s.state_dir else math.inf
     if saving:
@@ -184,11 +210,23 @@ def _start(found: _Found, given: dict[str, Any], out: OutDir, ranks: Ranks, stac
     if s.epochs is not None:
         s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, train, progress) if train else 0)
 
+    more_val = _more_val(s, origin, data) if data and val else {}
+    if scorer and data:
+        record["scorer"] = scorer
+        vals = [split for split in (val, *more_val.values()) if split and split._sides == s._sides]
+        judged_on = [place[1:] for place in [record.get("health", {}).get("yardstick")] if place]
+        scoring = _scoring.Scoring(s, scorer, origin, ranks, open_engine)
+        scores = scoring.complete(data._folder, train, vals, progress.iter, progress.rows, judged_on)
+        for split in filter(None, (train, *vals)):
+            split.scores = scores
+
     engine = stack.enter_context(open_engine(s, origin, plan, Device(str(s.device), s.torch_dtype, ranks)))
     if folder and origin.resumed and s.trains:
         resuming.restore(folder, engine)
-    elif folder and data and data.meta.conversations and s.trains and s.max_iters and not s.random_init:
-        for note in stopping.revive_stop_tokens(folder, engine.states, data.meta.stop_ids, data.tokenizer):
+    elif folder and data and s.trains and s.max_iters and not s.random_init:
+        # With a reference or a teacher, the model must stay the one that they were compared with.
+        stops = data.meta.stop_ids if data.meta.conversations and not scorer else []
+        for note in stopping.revive_stop_tokens(folder, engine.states, stops, data.tokenizer):
             _say(note, ranks)
     files, arrangement = side_files.for_model(s, origin, data), folder.arrangement if folder else PLAIN
     if folder and origin.shape.tuning.rank:
@@ -196,7 +234,7 @@ def _start(found: _Found, given: dict[str, Any], out: OutDir, ranks: Ranks, stac
         record["adapter_alpha"] = origin.shape.tuning.alpha
         if saving and manifest_of(folder.base.path):
             ranks.together(lambda: _keep_base(folder.base.path, progress, out), everyone=False)
-    rest = progress, origin.resumed, files, record, arrangement, most_tokens
+    rest = progress, origin.resumed, files, record, arrangement, most_tokens, more_val
     run = Run(s, origin.shape, engine, cast(loader.Split, train), val, out, *rest)
     if folder and origin.resumed and saving:
         resuming._rejudge_best(run, folder)
@@ -224,16 +262,20 @@ def _say(text: str, ranks: Ranks) -> None:
         print(text, file=sys.stderr if text.startswith("warning") else sys.stdout)
 
 
-def _open_data(s: Settings, origin: Origin, ranks: Ranks) -> tuple[loader.Dataset, loader.Split, loader.Split | None]:
+def _open_data(s: Settings, origin: Origin, ranks: Ranks) -> tuple[loader.Dataset, Any, loader.Split | None]:
     data = loader.Dataset(s.dataset, origin.folder)
     if origin.folder:
         tokenizer.check_same(data.tokenizer, origin.folder.files, s.dataset, origin.folder.name)
-    train = data.split("train", s.block_size, origin.shape.vocab_size)
-    val = data.split("val", s.block_size, origin.shape.vocab_size) if s.eval_iters else None
+    ids, needs_train = (
+        origin.shared or origin.shape.vocab_size,
+        not (s.eval_only and loader._is_for_evaluation(data._folder)),
+    )
+    train = data.split("train", s.block_size, ids) if needs_train else None
+    val = data.split("val", s.block_size, ids) if s.eval_iters else None
     for split in (train, val):
         if split and split.note:
             _say(split.note, ranks)
-    full = train.lengths.mean() / s.block_size if train.lengths is not None else 1
+    full = train.lengths.mean() / s.block_size if train and train.lengths is not None else 1
     if full < 0.5 and s.trains and not s.step_tokens:
         planned = s.rows * s.block_size
         _say(
@@ -241,6 +283,21 @@ def _open_data(s: Settings, origin: Origin, ranks: Ranks) -> tuple[loader.Datase
             ranks,
         )
     return data, train, val
+
+
+def _more_val(s: Settings, origin: Origin, data: loader.Dataset) -> dict[str, loader.Split]:
+    splits = {}
+    for name in settings.listed(s.more_val):
+        other = loader.Dataset(name, origin.folder)
+        files = data.tokenizer if tokenizer.present(data.tokenizer) or not origin.folder else origin.folder.files
+        tokenizer.check_same(other.tokenizer, files, f"{name} (more_val)", data.meta.tokenizer or s.init_from)
+        if other.meta.pairs:
+            _objective.check_data(replace(s, dataset=name), has_pairs=True)
+        key = Path(name).expanduser().absolute().name
+        if key in splits:
+            raise Refusal(f"more_val names two folders that are called {key}, and the log tells them apart by that")
+        splits[key] = other.split("val", s.block_size, origin.shared or origin.shape.vocab_size)
+    return splits
 
 
 def _progress(s: Settings, origin: Origin, record: dict[str, Any], ranks: Ranks) -> Progress:

@@ -8,8 +8,8 @@
 
 Every micro-batch passes through a unit before the next unit arrives. This file has the two passes and the uploads.
 In engine/, lanes.py has the threads beside compute, _slots.py the weights' places, waiting.py what forward leaves for
-backward, gradients.py the picture's last two rows, statistics.py the losses that blocks add, and _sides.py the side
-tensors.
+backward, gradients.py the picture's last two rows, statistics.py the losses that blocks add, _sides.py the side
+tensors, and _weighing.py the objectives that are no sum over tokens.
 """
 
 import math
@@ -25,6 +25,7 @@ import cpu_adam
 from device import Device, wait
 from engine._sides import Sides
 from engine._slots import Slots
+from engine._weighing import StepObjective, Weighing
 from engine.gradients import Gradients, Optimize
 from engine.lanes import Lanes
 from engine.records import RING, Batch, Step, _side_of, real_tokens
@@ -79,6 +80,7 @@ class Engine:
         adamw: cpu_adam.AdamW,
         key: object = 0,
         update: Callable[..., None] | None = None,  # in place of cpu_adam.update
+        objective: StepObjective | None = None,  # in place of that mean
     ) -> Step:
         """Train on the mean loss over `n_targets` targets (of all ranks). The last updates end after this returns."""
 
@@ -91,16 +93,24 @@ class Engine:
             raise ValueError("every tensor is frozen, so there is nothing to train")
         weights = self._stream(self.units, [*range(last), *range(last, self._lowest - 1, -1)])
         targets = [self.device.put(batch.y) for batch in batches]
+        weighing = objective and Weighing(objective, self.device, self._lanes)
         totals = Totals(self.units, self.device, self._lanes)
         sides = [Sides(_side_of(batch), self.device) for batch in batches]
         xs = self._forward_pass(weights, batches, sides, key, totals)
         totals.penalise()
         keys = [(key, last, batch.number) for batch in batches]
-        total = self._head(next(weights), xs, targets, sides, n_targets, keys)
-        loss = self._lanes.total(total)
+        w, total = next(weights), None
+        if objective and weighing:
+            with self.device.span("compute", "forward", objective.head.name):
+                token_weights, total = weighing.weights(list(self._token_values(objective.head, w, xs, targets, sides)))
+            for side, its_weights in zip(sides, token_weights):
+                side.carry("token_weights", its_weights)
+            n_targets = 1
+        summed = self._head(w, xs, targets, sides, n_targets, keys)
+        loss = self._lanes.total(summed if total is None else total)
         self._backward_pass(weights, xs, sides, totals, loss, optimize)
         grad_norm = self._gradients.finish(loss, optimize)
-        self.figures = totals.figures()
+        self.figures = totals.figures() | (weighing.figures.result() if weighing else {})
         return Step(loss.result() / n_targets, grad_norm)
 
     def _forward_pass(
@@ -184,6 +194,20 @@ class Engine:
             for chunk, taken in zip(self._chunks(x, y), self._in_chunks(side.taken_by(units[-1]))):
                 total += self._runner.forward(units[-1], w | taken, *chunk)
         return self._lanes.total(total).result()
+
+    def _per_token(self, batches: Sequence[Batch], head: Unit, units: list[Unit] | None = None) -> list[Tensor]:
+        """What `head` gives for each token, (B, T, ...) on the host, in one forward pass."""
+        targets = [self.device.put(batch.y) for batch in batches]
+        sides = [Sides(_side_of(batch), self.device) for batch in batches]
+        w, xs = self.forward([batch.x for batch in batches], units, sides)
+        return [values.cpu() for values in self._token_values(head, w, xs, targets, sides)]
+
+    def _token_values(
+        self, head: Unit, w: Weights, xs: list[Tensor], targets: list[Tensor], sides: list[Sides]
+    ) -> Iterator[Tensor]:
+        for x, y, side in zip(xs, targets, sides):
+            chunks = zip(self._chunks(x, y), self._in_chunks(side.taken_by(head)))
+            yield torch.cat([self._runner.forward(head, w | taken, *it) for it, taken in chunks]).unflatten(0, y.shape)
 
     def forward(
         self, xs: list[Tensor], units: list[Unit] | None = None, sides: list[Sides] | None = None

@@ -5,10 +5,12 @@ python train.py configure/gpt120b.py            120B parameters on one H200
 torchrun --nproc_per_node=4 train.py ...        several GPUs
 """
 
+from configure.machine import _spin_briefly
 from refusal import Refusal, quit_on_ctrl_c, run_command
 
 if __name__ == "__main__":
     quit_on_ctrl_c()
+    _spin_briefly()
 
 import contextlib
 import math
@@ -20,7 +22,7 @@ from configure.settings import Settings
 from cpu_adam import AdamW
 from data.loader import Split
 from report import Report
-from runs.run import Run, micro_batches, row_flop, rows_in_step
+from runs.run import Run, _step_objective, micro_batches, row_flop, rows_in_step
 from runs.terminal import forgiving_output
 from saves import Saver
 from startup import open_run
@@ -28,15 +30,17 @@ from stream import Engine
 
 
 def learning_rate(s: Settings, done: int) -> float:
-    """Linear warm-up, then a cosine down to min_lr."""
+    """Linear warm-up, then the schedule down to min_lr."""
     if not s.decay_lr:
         return s.learning_rate
-    if done < s.warmup_iters:
-        return s.learning_rate * (done + 1) / (s.warmup_iters + 1)
-    end = s.max_iters if s.lr_decay_iters is None else s.lr_decay_iters
+    warmup, end = s._warmup_and_end()
+    if done < warmup:
+        return s.learning_rate * (done + 1) / (warmup + 1)
+    start = max(warmup, end - math.ceil(end / 5)) if s.schedule == "wsd" else warmup
+    along = 1.0 if done >= end else max(0, done - start) / (end - start)
+    left = (1 + math.cos(math.pi * along)) / 2 if s.schedule == "cosine" else 1 - along
     low = s.learning_rate / 10 if s.min_lr is None else s.min_lr
-    along = 1.0 if done >= end else (done - s.warmup_iters) / (end - s.warmup_iters)
-    return low + (s.learning_rate - low) * (1 + math.cos(math.pi * along)) / 2
+    return low + (s.learning_rate - low) * left
 
 
 def train_step(s: Settings, shape: model.GPT, engine: Engine, data: Split, done: int, first_row: int) -> dict:
@@ -44,7 +48,9 @@ def train_step(s: Settings, shape: model.GPT, engine: Engine, data: Split, done:
     lr = learning_rate(s, done)
     rows = data.take(first_row, rows_in_step(s, data, first_row), s.seed)
     adamw = AdamW(lr, s.beta1, s.beta2, weight_decay=s.weight_decay)
-    step = engine.step(micro_batches(s, shape, engine, data, rows), rows.targets, adamw, key=(s.seed, done))
+    batches = micro_batches(s, shape, engine, data, rows)
+    objective = _step_objective(s, shape, data, rows, batches)  # empty for cross-entropy
+    step = engine.step(batches, rows.targets, adamw, key=(s.seed, done), **objective)
     row = {"iter": done + 1, **step._asdict(), "lr": lr, "tokens": rows.tokens, **engine.figures}
     return row | {"flops": sum(row_flop(shape, len(x)) for x, _ in rows.rows)}
 
@@ -56,9 +62,9 @@ def _loop(run: Run, report: Report, saver: Saver) -> None:
         due = run.finished or progress.iter % s.eval_interval == 0
         if run.val and due and progress.evaluated != progress.iter and not saver.stopping():
             with report.paused():
-                val_loss = run.val_loss(run.val)
-            report.evaluation(val_loss)
-            saver.evaluated(val_loss)
+                figures = run.validation(run.val)
+            report.evaluation(**figures)
+            saver.evaluated(figures["val_loss"])
 
         # save, and stop at the end or when asked to
         with report.paused():
@@ -83,7 +89,7 @@ def main(argv: list[str]) -> None:
                 return
             report = stack.enter_context(contextlib.closing(Report(run)))
             if run.s.eval_only and run.val:
-                report.evaluation(run.val_loss(run.val))
+                report.evaluation(**run.validation(run.val))
                 return
             saver = Saver(run, report)
             with saver.catching_signals():

@@ -16,6 +16,7 @@ class Options(Settings):
     adam        the Adam kernel, beside torch's fused AdamW and a bare pass over the same memory
     predict     the step on a machine (default: H200), or on your own from its rates
     models      the same for four published models, in full and with adapters
+    machines    the README's table: what four machines can train, and how fast
     calibration the predictions beside what others have measured on real cards
     plan        the plan's device memory against the real step on tensors without storage
     memory      measured memory against depth and against context
@@ -32,7 +33,7 @@ class Options(Settings):
     baselines: str = option(
         "all",
         "none, or some of: resident,checkpointed,serial,deepspeed,deepspeed-checkpointed (all is these five), "
-        "transformers,recomputed,full,bridge",
+        "transformers,recomputed,full,bridge,cross_entropy",
     )
     rounds: int = option(3, "turns that each contestant gets", 1)
     steps: int = option(2, "timed steps in a turn, after untimed ones", 1)

@@ -21,7 +21,7 @@ from benchmarks.devices import Serial
 from benchmarks.isolate import Failed, Isolated
 from benchmarks.options import Options
 from benchmarks.zero3 import Zero3, offloads_weights
-from configure import machine
+from configure import _objective, machine
 from configure.needs import head_chunk
 from configure.plan import count, gb
 from configure.settings import for_run
@@ -37,18 +37,20 @@ from zoo import _bridge
 
 # Bytes a parameter that each baseline needs at the least, on the device and on the host.
 _BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "transformers": (16, 0)}
-_BASELINES |= dict.fromkeys(("serial", "recomputed", "full", "bridge"), (0, 12))
+_BASELINES |= dict.fromkeys(("serial", "recomputed", "full", "bridge", "cross_entropy"), (0, 12))
 _BASELINES |= dict.fromkeys(("deepspeed", "deepspeed-checkpointed"), (0, 16))
 _OURS: dict[str, dict[str, Any]] = {  # the contestants that are nanomega, and the settings in which they differ
     "nanomega": {},
     "serial": {},
     "bridge": {},
+    "cross_entropy": {"objective": "cross_entropy", "teacher": None},
     "recomputed": {"recompute": "all"},
     "full": {"lora_rank": 0, "lora_alpha": None, "lora_targets": None, "freeze": None},
 }
 _MEANINGS = {
     "recomputed": "nanomega with recompute=all",
     "bridge": "nanomega with transformers' own layers, through the bridge",
+    "cross_entropy": "nanomega with that objective, on the same tokens",
     "full": "nanomega with nothing frozen",
     "resident": "the same templates with all weights on the device, and torch's fused AdamW",
     "checkpointed": "resident, with activation checkpointing of every block",
@@ -86,6 +88,17 @@ def _baseline(o: Options, name: str, c: model.GPT, device: Device) -> Any:
     return Zero3(o, tuned(model.units(c), bool(o.compile), checkpointing and not outside, chunk), device, outside)
 
 
+class _AnyScores:
+    """Speed does not depend on what a teacher or a reference has said."""
+
+    def __init__(self, o: Options, c: model.GPT) -> None:
+        k = _objective.top_k(o, c.vocab_size)
+        self._one = np.array([-np.log(k + 1)] * (k + 1) + [*range(k)] if o.teacher else [1], np.float32)
+
+    def __getitem__(self, row: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        return self._one * (row[1] >= 0)[:, None]
+
+
 def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
     """One contestant's figures, a turn at a time."""
     o = replace(o, **_OURS.get(name, {}))
@@ -105,6 +118,7 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
             ids = np.random.default_rng(0).integers(c.vocab_size, size=4 * o.rows * o.block_size + 1, dtype=np.uint32)
             ids.tofile(path)
             data = loader.Split(path, store.Meta(dtype="uint32"), o.block_size, c.vocab_size)
+        data.scores = _AnyScores(o, c) if _objective.needs_scores(o) else None
         trainer: Any
         if streams:
             trainer = stack.enter_context(open_engine(o, origin, plan_run(o, origin, device.ranks, False), device))

@@ -43,11 +43,26 @@ def decoding_bytes(unit: Unit) -> int:
     return sum(rates.size(p.byte_shapes(name)) + 2 * math.prod(p.matrices) for name, p in unit.packed.items())
 
 
+def _head_forward(needs: Needs, card: Card) -> float:
+    head = needs.units[-1].costs(needs.typical_load()[0])
+    return head.products / card.rates.tflops / 1e12 + head.forward_traffic / card.rates.device_gbs / 1e9
+
+
+def forward_pass(needs: Needs, plan: "Plan", card: Card, share_of_a_step: float = 1.0) -> float:
+    """The seconds of a pass with no backward, over so many tokens."""
+    seconds, last = durations(needs, plan, card), len(needs.units) - 1
+    computing = [seconds("forward", i) for i in range(last)]
+    computing.append(_head_forward(needs, card) * needs.typical_load()[1] / needs.ranks.size)
+    uploads = [seconds("weights", i) for i in range(last + 1)]
+    return uploads[0] + sum(max(share_of_a_step * a, b) for a, b in zip(computing, [*uploads[1:], 0]))
+
+
 def durations(needs: Needs, plan: "Plan", card: Card) -> Durations:
     units, ranks = needs.units, needs.ranks
     load, micro_batches = needs.typical_load()
     share = attention_share(card, needs)
     forward, backward = rates.compute_seconds(units, load, card.rates, plan.chunk, plan.keep, plan.roomy, share)
+    backward[0] += needs._weighs * _head_forward(needs, card)
 
     def of_job(job: str, i: int) -> float:
         """Ranks share the work, and those of one host its memory."""

@@ -120,9 +120,11 @@ def warnings(s: Settings, given: dict[str, Any], c: GPT, resumed: bool) -> Itera
     if from_a_model and overruled:
         yield f"no effect: {', '.join(overruled)}, as {s.init_from} decides the model's shape"
     for condition, why, names in (
-        (not s.decay_lr, "decay_lr=False", ("warmup_iters", "lr_decay_iters", "min_lr")),
+        (not s.decay_lr, "decay_lr=False", ("warmup_iters", "warmup_ratio", "schedule", "lr_decay_iters", "min_lr")),
         (not s.grad_clip, "grad_clip=0", ("clip_mode",)),
-        (not s.eval_iters, "eval_iters=0", ("always_save_checkpoint",)),
+        (not s.eval_iters, "eval_iters=0", ("always_save_checkpoint", "more_val")),
+        (s._sides == 1, "no objective over pairs", ("dpo_beta",)),
+        (not s.teacher, "no teacher", ("teacher_top_k",)),
         (not s.save, "save=False", ("keep_checkpoints", "save_optimizer")),
         (not s.wandb_log, "wandb_log=False", ("wandb_project", "wandb_run_name")),
         (not s.state_dir, "no state_dir", ("state_ram_gb",)),
@@ -139,3 +141,21 @@ def warnings(s: Settings, given: dict[str, Any], c: GPT, resumed: bool) -> Itera
             f"learning_rate={s.learning_rate:g} is the default for a small model from scratch, and may ruin "
             f"{s.init_from}; fine-tunes usually take about {'2e-4' if s.lora_rank else '1e-5'}"
         )
+
+
+def _defeating(s: Settings, epochs: float | None) -> Iterator[str]:
+    """Settings that defeat one another. `max_iters` is the run's length, which takes so many `epochs`."""
+    if not s.trains or not s.max_iters:
+        return
+    warmup, end = s._warmup_and_end()
+    if s.decay_lr and warmup >= s.max_iters and s.warmup_ratio is None and end <= s.max_iters:
+        yield (
+            f"the warm-up of {warmup:,} steps outlasts the run's {s.max_iters:,}, so the rate never reaches "
+            f"{s.learning_rate:g}; give --warmup_ratio=0.05"
+        )
+    elif s.decay_lr and warmup > end:
+        yield f"lr_decay_iters={end} is within the warm-up of {warmup:,} steps, after which the rate drops at once"
+    if s.decay_lr and s.min_lr is not None and s.min_lr > s.learning_rate:
+        yield f"min_lr={s.min_lr:g} is above learning_rate={s.learning_rate:g}, so the rate rises as the run goes on"
+    if s.epochs and epochs and epochs > s.max_iters:
+        yield f"a step holds more than all the data, so the run has only {s.max_iters:,} of them; make steps smaller"

@@ -54,6 +54,12 @@ def cores() -> int:
     return n
 
 
+def _spin_briefly() -> None:
+    """Before torch is imported. OpenMP's idle threads would spin for milliseconds, which is ruin on a shared core."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
+
 def free_memory() -> int:
     """Bytes of RAM that this process can still take. The page cache counts as free."""
     free = _field(_read(_ROOT / "proc/meminfo"), "MemAvailable") * 1024

@@ -3,11 +3,13 @@
 import copy
 import math
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 import model
+from configure import _objective
 from configure.rates import size
 from configure.settings import Settings
 from disk import BUFFER_BYTES
@@ -15,6 +17,7 @@ from engine import _grouping
 from engine.records import LEAST_REAL, RING, padded_length
 from layers import _packing
 from layers.costs import Costs, Load
+from layers.objectives import OBJECTIVES
 from layers.unit import Unit, costs_of, lowest_trained
 from ranks import Ranks
 from state import Layout, cold_bytes
@@ -22,6 +25,7 @@ from zoo import _bridge_check
 from zoo._bridge import Bridged
 
 _TOKEN_BYTES = 16  # an id and a target
+_OBJECTIVE_BYTES = 40  # for each place in a step's rows, padded to the longest: ten tables in fp32
 _SAMPLED_STEPS = 8  # of conversations, for a prediction
 # What one more micro-batch costs a block on a GPU: its weights and fp32 sums are read again, and its kernels launched.
 _FLOP_A_PARAMETER, _FLOP_OF_LAUNCHING = 1200, 2e11
@@ -32,13 +36,13 @@ def head_chunk(s: Settings, c: model.GPT) -> int:
     return min(s.tile_size // 4, (2**31 - 1) // c.vocab_size)
 
 
-def _most_in_a_step(s: Settings, longest: int, multiple: int, lengths: np.ndarray | None) -> int:
+def _most_in_a_step(s: Settings, longest: int, multiple: int, lengths: np.ndarray | None, sides: int) -> int:
     """Tokens in a step of conversations, padding included. `lengths` are the data's, where those are known."""
     if not s.step_tokens:
         return s.rows * longest
     typical = s.block_size if lengths is None else int(lengths.mean())
     rounding = padded_length(typical + multiple // 2, multiple) / typical
-    return int(s.step_tokens * rounding / LEAST_REAL)
+    return max(int(s.step_tokens * rounding / LEAST_REAL), sides * longest)
 
 
 def trained_parameters(c: model.GPT) -> int:
@@ -120,7 +124,10 @@ class Needs:
     def __init__(
         self, s: Settings, c: model.GPT, ranks: Ranks, ragged: bool, lengths: np.ndarray | None = None
     ) -> None:
-        self.s, self.units = s, _units(c)
+        self.units = _objective.with_its_head(_units(c), c, s)
+        self._weighs = bool(OBJECTIVES[s.objective].function)  # the head goes forward once more
+        sides = s._sides  # to the engine, a pair is two rows
+        s = self.s = replace(s, batch_size=sides * s.batch_size, objective="cross_entropy")
         self.ranks, self.ragged = ranks, ragged
         self._lengths = lengths
         self._count_weights(_parts(c, ranks.size), _most_decoded(c))
@@ -130,7 +137,7 @@ class Needs:
         self._padding = _padding(s, c, ragged)
         multiple = self._padding[0]
         length = padded_length(s.block_size if lengths is None else int(lengths.max()), multiple)
-        tokens = _most_in_a_step(s, length, multiple, lengths) if ragged else s.rows * length
+        tokens = _most_in_a_step(s, length, multiple, lengths, sides) if ragged else s.rows * length
         micro_batch = min(tokens, s.batch_size * padded_length(s.block_size, multiple))
         self._load = Load(micro_batch, length, s.torch_dtype.itemsize, bool(s.compile))
         self.largest_shape = max(1, micro_batch // length), length
@@ -226,7 +233,13 @@ class Needs:
             math.prod(side.shape) * ((side.dtype or self.s.torch_dtype).itemsize + 4 * (name in given))
             for name, side in sides.items()
         ]
-        return self._micro_batches * self._load.tokens * sum(widths)
+        rows = (
+            self._micro_batches
+            * self._load.tokens
+            / (self._load.length if self._lengths is None else self._lengths.mean())
+        )
+        tables = _OBJECTIVE_BYTES * self._weighs * self.ranks.size * rows * self._load.length
+        return self._micro_batches * self._load.tokens * sum(widths) + int(tables)
 
     def fixed_on_device(self, roomy: bool, keeping: bool, stay: frozenset[str] = frozenset()) -> dict[str, int]:
         e, ids = self._load.itemsize, _TOKEN_BYTES * self._micro_batches * self._load.tokens

@@ -27,6 +27,7 @@ __all__ = ["RESERVE", "Plan", "Planner", "checkpoint_room", "count", "gb"]
 RESERVE = "reserve"  # the part that is no tensor: the runtime, the CUDA context and fragmentation
 # Beside kept activations, this share of their size stays free. RAM has other users, and malloc gives little back.
 _KEPT_MARGIN_ON_GPU, _KEPT_MARGIN_IN_RAM = 0.05, 1.0
+_SAVING_RATE = 2e9  # bytes a second
 _LEAST_CHUNK = 256  # tokens; with fewer, the head's products wait for its weights
 
 
@@ -68,6 +69,10 @@ def gb(n: float) -> str:
 
 def count(n: int) -> str:
     return f"{n / 1e9:.2f}B" if n >= 1e9 else f"{n / 1e6:.2f}M"
+
+
+def _several(n: float, thing: str) -> str:
+    return f"{n:,.10g} {thing}{'' if n == 1 else 's'}"
 
 
 def _duration(seconds: float) -> str:
@@ -160,6 +165,8 @@ class Planner:
             needs, plan = self._with_a_smaller_chunk(needs) or (needs, plan)
         if plan.lacks() or self._one_pool or not (stays and needs._frozen):
             return plan
+        if not needs.s.trains:
+            return self._staying(needs, False, 0, 0)
         keeps = {plan.keep * quarters // 4 for quarters in range(5)}
         choices = [self._staying(needs, plan.roomy, plan.spill, keep) for keep in sorted(keeps, reverse=True)]
         return min(choices, key=partial(self._seconds, needs))
@@ -257,9 +264,15 @@ class Planner:
             return None
         return needs.typical_tokens / self._seconds(needs, p)
 
+    def _forward_speed(self, s: Settings, c: model.GPT) -> float | None:
+        """Tokens a second in a pass over a step's tokens, on a card that is known."""
+        needs = self.needs(s, c)
+        return self._card and needs.typical_tokens / _predictor.forward_pass(needs, self._fit(needs), self._card)
+
     def _seconds(self, needs: Needs, p: Plan) -> float:
         """For comparisons. An unknown card is taken for an H100."""
-        return _predictor.step(needs, p, self._card or _cards.named("H100"))[0]
+        card = self._card or _cards.named("H100")
+        return _predictor.step(needs, p, card)[0] if needs.s.trains else _predictor.forward_pass(needs, p, card)
 
     def _tokens_that_keep_all(self, s: Settings, c: model.GPT, blocks: int) -> int:
         """The largest step at which every block would keep its activations."""
@@ -275,8 +288,8 @@ class Planner:
         rows = bisect.bisect(range(1, 2**20), False, key=too_many)
         return rows and with_rows(rows).rows * s.block_size
 
-    def describe(self, s: Settings, c: model.GPT, carried: int = 0) -> str:
-        """Each checkpoint holds `carried` bytes beside the model's own."""
+    def describe(self, s: Settings, c: model.GPT, carried: int = 0, outlook: Any = None, **more: str) -> str:
+        """Each checkpoint holds `carried` bytes beside the model's own. `more` are further rows."""
         needs = self.needs(s, c)
         p = self._fit(needs)
         rows = {
@@ -289,7 +302,8 @@ class Planner:
         if frozen := self._frozen_row(needs, p, c):
             rows["frozen"] = frozen
         if s.trains:
-            rows |= self._training_rows(needs, p, c)
+            rows |= self._training_rows(needs, p, c) | self._run_rows(s, c, needs, p, outlook, carried)
+        rows |= more
         if s.save and not s.eval_only:
             room, one = gb(checkpoint_room(s, c, carried)), gb(checkpoint_bytes(s, c) + carried)
             rows["disk"] = f"{room} in {s.out_dir}: a checkpoint is {one}, and saving needs two"
@@ -340,13 +354,29 @@ class Planner:
             rows["head"] = f"takes {p.chunk:,} tokens at a time, and not {needs.chunk:,}, so that the run fits"
         if p.spill:
             rows["spill"] = f"the inputs of the first {p.spill} of {blocks} blocks wait for backward on the host"
-        length, unit = (s.max_iters, "step") if s.epochs is None else (s.epochs, "epoch")
-        plural = "" if length == 1 else "s"
-        rows["run"] = f"{length:,.10g} {unit}{plural} on {s.dataset}, at a learning rate of {s.learning_rate:g}"
+        return rows
+
+    def _run_rows(self, s: Settings, c: model.GPT, needs: Needs, p: Plan, outlook: Any, carried: int) -> dict[str, str]:
+        """`outlook` is what the run will go through, if its data is there."""
+        steps = outlook.steps if outlook else s.max_iters if s.epochs is None else None
+        length = _several(s.epochs or 0, "epoch") if steps is None else _several(steps, "step")
+        rows = {"run": f"{length} on {s.dataset}, at a learning rate of {s.learning_rate:g}"}
+        if outlook:
+            rows["run"] += f": {outlook.epochs:,.2f} epochs, {outlook.tokens:,} tokens" + " to go" * bool(outlook.done)
+            rows |= {"cut": outlook.truncation} if outlook.truncation else {}
         if self._card and s.dtype == "bfloat16" and not p.lacks():
-            seconds = _predictor.step(needs, p, self._card)[0]
-            rows["time"] = f"{_duration(seconds)} a step"
-            rows["time"] += f", {_duration(seconds * s.max_iters)} in all" if s.epochs is None else ""
+            step = _predictor.step(needs, p, self._card)[0]
+            rows["time"] = f"{_duration(step)} a step"
+            if steps is not None:
+                steps -= outlook.done if outlook else 0
+                evaluations = bool(s.eval_iters) * (math.ceil(steps / s.eval_interval) + 1)
+                evaluated = s.eval_iters * s.batch_size / s.rows  # steps' worth of rows
+                evaluation = _predictor.forward_pass(needs, p, self._card, min(2, evaluated)) * max(1, evaluated / 2)
+                timed = steps * step / (60 * s.save_minutes) if s.save_minutes else 0
+                saves = s.save * max(1, evaluations - 1, timed)
+                pauses = evaluations * evaluation + saves * (checkpoint_bytes(s, c) + carried) / _SAVING_RATE
+                rows["time"] += f", and with {_duration(pauses)} of evaluations and saves"
+                rows["time"] += f", {_duration(steps * step + pauses)} in all"
             rows["time"] += f" (predicted for the {self._card.name}, {_cards.caveats(self._card)})"
         return rows
 

@@ -1,5 +1,6 @@
 """Every setting of a training run, with its type, range and default."""
 
+import math
 import re
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any, Literal
@@ -9,9 +10,10 @@ import torch
 from configure import _cards, _gpu, forks
 from configure.options import option, parse, read_config
 from configure.rates import MACHINES
+from layers.objectives import OBJECTIVES
 from layers.tuning import Tuning
 from model import GPT
-from refusal import Refusal
+from refusal import Refusal, nearest
 from zoo._bridge import Bridged
 from zoo.experts import Mixture
 
@@ -20,7 +22,7 @@ SHAPE = (*_SIZES, "tie_embeddings", "qk_norm", "rope_theta")  # the settings tha
 
 
 # Of each two, the later one counts.
-REPLACES = {"max_iters": "epochs", "gradient_accumulation_steps": "step_tokens"}
+REPLACES = {"max_iters": "epochs", "gradient_accumulation_steps": "step_tokens", "warmup_iters": "warmup_ratio"}
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ class Settings:
     epochs: float | None = option(None, "passes over the data, in place of max_iters", 0, 10**7)
 
     learning_rate: float = option(3e-3, "the peak rate", 0)
-    decay_lr: bool = option(True, "warm up, then follow a cosine; False keeps the rate constant")
+    decay_lr: bool = option(True, "warm up, then follow the schedule; False keeps the rate constant")
     warmup_iters: int = option(50, "steps of linear warm-up", 0, 2**63)
-    lr_decay_iters: int | None = option(None, "the step at which the cosine ends (default: the last)", 0, 2**63)
+    lr_decay_iters: int | None = option(None, "the step at which the decay ends (default: the last)", 0, 2**63)
     min_lr: float | None = option(None, "the final rate (default: a tenth of the peak)", 0)
     weight_decay: float = option(0.1, "on tensors with two or more dimensions", 0)
     beta1: float = option(0.9, "AdamW's decay of the mean gradient", 0, 1)
@@ -103,6 +105,13 @@ class Settings:
     keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1, 2**31)
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed")
     machine: str | None = option(None, f"the card that a dry run plans and predicts for: {', '.join(MACHINES)}")
+    objective: str = option("cross_entropy", f"what is minimised: {', '.join(OBJECTIVES)}")
+    dpo_beta: float = option(0.1, "for dpo: the scale of the rewards; more keeps the model nearer to its start", 1e-9)
+    teacher: str | None = option(None, "for distill: the model to learn from, which shares the student's tokenizer")
+    teacher_top_k: int = option(32, "for distill: how many of the teacher's likeliest tokens are kept", 1, 2**20)
+    schedule: Literal["cosine", "linear", "wsd"] = option("cosine", "of the decay; wsd is linear over the last fifth")
+    warmup_ratio: float | None = option(None, "warm-up as a share of the run, in place of warmup_iters", 0, 1)
+    more_val: str | None = option(None, "other data sets to evaluate on, with commas between them")
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -123,10 +132,20 @@ class Settings:
         return not self.eval_only and bool(self.max_iters or self.epochs or self.save_optimizer or self.lora_rank)
 
     @property
+    def _sides(self) -> int:
+        """The sequences in what counts as one row: two, for pairs."""
+        return 2 if self.objective in OBJECTIVES and OBJECTIVES[self.objective].pairs else 1
+
+    def _warmup_and_end(self) -> tuple[int, int]:
+        """In steps, once `max_iters` is the run's length."""
+        end = self.max_iters if self.lr_decay_iters is None else self.lr_decay_iters
+        return self.warmup_iters if self.warmup_ratio is None else math.ceil(round(self.warmup_ratio * end, 9)), end
+
+    @property
     def rows(self) -> int:
         """In a step, if they are of full length."""
         if self.step_tokens:
-            return max(1, self.step_tokens // self.block_size)
+            return max(1, self.step_tokens // (self.block_size * self._sides))
         return self.batch_size * self.gradient_accumulation_steps
 
     @property
@@ -155,6 +174,10 @@ def complete(s: Settings) -> Settings:
     s = follow_device(s)
     if s.state_dir and s.keeps_gradients and not s.eval_only:
         raise Refusal("state_dir needs --clip_mode=running or --grad_clip=0: a global clip keeps every gradient in RAM")
+    if s.objective not in OBJECTIVES:
+        raise Refusal(f"objective must be {' or '.join(OBJECTIVES)}{nearest(s.objective, OBJECTIVES)}")
+    if (s.objective == "distill") != bool(s.teacher):
+        raise Refusal("objective=distill needs a teacher, and a teacher needs objective=distill")
     if s.bias:
         raise Refusal("bias=True is not implemented; qkv_bias=True gives the biases that Qwen2 has")
     if not s.lora_rank and (s.lora_alpha or s.lora_targets):
@@ -246,7 +269,7 @@ def for_run(c: GPT, s: Settings) -> GPT:
         raise Refusal(f"the GPU's fused attention needs a head size that is a multiple of 8, not {c.head_dim}")
     if isinstance(c, Bridged):
         _check_bridged(c, s)
-    too_wide = s.batch_size * s.block_size * c.widest >= 2**31
+    too_wide = s._sides * s.batch_size * s.block_size * c.widest >= 2**31
     tile = s.tile_size if s.block_size > s.tile_size or too_wide else 0
     c = replace(c, dropout=s.dropout, tile=tile, row_length=s.block_size)
     if s.lora_rank and not c.tuning.rank:

@@ -220,14 +220,19 @@ def _json(path: Path, text: str, chunks: Iterator[str]) -> Iterator[tuple[int, A
         expect_comma = bool(array_line)
 
 
-def _without_padding(value: Any, inside_a_tool: bool = False) -> Any:
-    """Parquet gives every tool and call the keys of all the others, as nulls, which a template would write out."""
-    if isinstance(value, list):
-        return [_without_padding(part, inside_a_tool) for part in value]
+def _from_arrow(value: Any, kind: Any, inside_a_tool: bool = False) -> Any:
+    """Decodes JSON columns. Arrow gives every tool and call the keys of all the others, as nulls, which are dropped."""
+    if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_from_arrow(part, kind.value_type, inside_a_tool) for part in value]
     if not isinstance(value, dict):
         return value
     kept = {key: part for key, part in value.items() if part is not None or not inside_a_tool}
-    return {key: _without_padding(part, inside_a_tool or key in ("tools", "arguments")) for key, part in kept.items()}
+    tool_keys = ("tools", "functions", "arguments", "args")
+    return {
+        key: _from_arrow(part, kind.field(key).type, inside_a_tool or key in tool_keys) for key, part in kept.items()
+    }
 
 
 def _parquet(path: Path, file: Any) -> Iterator[tuple[int, Any]]:
@@ -240,6 +245,6 @@ def _parquet(path: Path, file: Any) -> Iterator[tuple[int, Any]]:
         for batch in table.iter_batches(256, use_threads=False):
             for record in batch.to_pylist():
                 row += 1
-                yield row, _without_padding(record)
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+                yield row, _from_arrow(record, batch.schema)
+    except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
         raise Refusal(f"{path}:{row + 1}: bad Parquet: {error}") from None

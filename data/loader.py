@@ -7,8 +7,9 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -71,8 +72,8 @@ def row_lengths(name: str, block_size: int) -> np.ndarray | None:
     folder = find(name)
     if not (folder and describe(name).conversations and (folder / "train.idx").exists()):
         return None
-    ends = np.fromfile(folder / "train.idx", np.int64)[::2]
-    return (np.diff(ends, prepend=0) - 1).clip(1, block_size) if len(ends) else None
+    index = np.fromfile(folder / "train.idx", np.int64)
+    return (_spans(index, block_size)[:, 1] - 1).clip(1, block_size) if len(index) and len(index) % 2 == 0 else None
 
 
 def _standard_library(model: _Model | None) -> Path:
@@ -141,13 +142,15 @@ class Rows(NamedTuple):
         def rounded(length: int) -> int:
             return padded_length(length, multiple)
 
-        rows = sorted(self.rows, key=lambda row: -len(row[0]))
+        order = sorted(range(len(self.rows)), key=lambda i: -len(self.rows[i][0]))
+        rows = [self.rows[i] for i in order]
         lengths = [rounded(len(x)) for x, _ in rows]
         sizes = group_sizes(lengths, batch_size * rounded(self.block_size), overhead)
-        groups = [rows[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes))]
+        cuts = [slice(end - size, end) for size, end in zip(sizes, itertools.accumulate(sizes))]
         ours: list[Batch] = []
         loads = [0] * ranks
-        for number, group in enumerate(groups):
+        for number, cut in enumerate(cuts):
+            group = rows[cut]
             shape = (len(group), rounded(len(group[0][0])))
             taker = loads.index(min(loads))
             loads[taker] += shape[0] * shape[1]
@@ -157,12 +160,32 @@ class Rows(NamedTuple):
                     x[i, : len(inputs)], y[i, : len(inputs)] = inputs, targets
                 batch = PaddedBatch(torch.from_numpy(x), torch.from_numpy(y), number)
                 batch.real = torch.arange(shape[1]) < torch.tensor([len(inputs) for inputs, _ in group])[:, None]
+                batch.rows = order[cut]
                 ours.append(batch)
         return ours
 
 
+def _is_for_evaluation(folder: Path) -> bool:
+    sizes = [path.stat().st_size if path.exists() else 0 for path in (folder / "train.bin", folder / "val.bin")]
+    return not sizes[0] and sizes[1] > 0
+
+
+def _spans(index: np.ndarray, block_size: int) -> np.ndarray:
+    """Each row's start, whole length and first trained token. A document among conversations is cut into rows."""
+    ends, first_trained = index.reshape(-1, 2).T
+    lengths = np.diff(ends, prepend=0)
+    cuts = np.where(first_trained == 0, -(-(lengths - 1) // block_size), 1)
+    spans = np.stack((ends - lengths, lengths, first_trained), axis=1).repeat(cuts, axis=0)
+    skipped = block_size * (np.arange(len(spans)) - (cuts.cumsum() - cuts).repeat(cuts))
+    spans[:, 0] += skipped
+    spans[:, 1] = np.where(spans[:, 2] == 0, (spans[:, 1] - skipped).clip(max=block_size + 1), spans[:, 1])
+    return spans
+
+
 class Split:
-    """The rows of one token file: stretches of block_size + 1 tokens, or whole conversations."""
+    """The rows of one token file: stretches of block_size + 1 tokens, whole conversations, or pairs of those."""
+
+    scores: Any = None  # a reference's or a teacher's, once they are made
 
     def __init__(self, path: Path, meta: store.Meta, block_size: int, vocab_size: int) -> None:
         hint = "; --eval_iters=0 trains without it" if path.stem == "val" else ""
@@ -173,10 +196,13 @@ class Split:
         self._first = header // self._dtype.itemsize
         self._files = {path: open(path, "rb")}  # noqa: SIM115  (held open: preparing the set anew cannot disturb a run)
         n, odd = divmod(path.stat().st_size - header, self._dtype.itemsize)
+        if not (odd or n) and path.stem == "train" and _is_for_evaluation(path.parent):
+            raise Refusal(f"{path.parent} is a set for evaluation only (--val_fraction=1); name it in --more_val")
         if odd or not n:
             raise Refusal(f"{path} is {'not a whole number of ' + self._dtype.name + ' ids' if odd else 'empty'}{hint}")
         self.note, self._rows = "", (n - 1) // block_size
         self.ragged = meta.conversations  # its rows differ in length
+        self._sides = 2 if meta.pairs else 1  # the spans that count as one row
         self._spans: np.ndarray | None = None  # each conversation's start and length
         if meta.conversations:
             self._index_conversations(n)
@@ -193,16 +219,30 @@ class Split:
         if len(index) % 2 or not len(index) or index[-2] != n or mask.stat().st_size != n:
             raise Refusal(f"{self._path} does not match its .idx and .mask files; prepare the data set again")
         self._files[mask] = open(mask, "rb")  # noqa: SIM115
-        ends, first_trained = index.reshape(-1, 2).T
-        lengths, usable = np.diff(ends, prepend=0), first_trained <= self._block
-        self._spans = np.stack((ends - lengths, lengths.clip(max=self._block + 1)), axis=1)[usable]
-        self._rows = len(self._spans)
-        if long := int((lengths > self._block + 1).sum()):
+        spans = _spans(index, self._block)
+        usable: Any = (spans[:, 2] <= self._block).reshape(-1, self._sides).all(1)
+        self._long = spans[spans[:, 1] > self._block + 1]
+        self._spans = spans[usable.repeat(self._sides), :2].clip(max=(n, self._block + 1))
+        self._rows = int(usable.sum())
+        if len(self._long):
+            left_out = "pairs are left out, as a side has no trained token left"
+            left_out = left_out if self._sides == 2 else "of them are left out, as no trained token remains"
             self.note = (
-                f"{self._path.stem}: {long:,} of {len(ends):,} conversations are longer than block_size={self._block} "
-                f"and are truncated (the longest has {lengths.max():,} tokens); {len(ends) - self._rows:,} of them "
-                "are left out, as no trained token remains"
+                f"{self._path.stem}: {len(self._long):,} of {len(spans):,} conversations are longer than "
+                f"block_size={self._block} and are truncated (the longest has {spans[:, 1].max():,} tokens); "
+                f"{len(usable) - self._rows:,} {left_out}"
             )
+
+    def _truncation(self) -> str:
+        """For the plan: `note`, and what that does to the replies."""
+        lost = cut = 0
+        for start, length, _ in self._long.tolist() if self.note else ():
+            mask = self._read(
+                self._path.with_suffix(".mask"), np.dtype(np.int8), start + self._block, length - self._block
+            )
+            lost += int((np.diff(mask) > 0).sum())
+            cut += int(mask[0] and mask[1])
+        return self.note and f"{self.note.partition(': ')[2]}; replies lost: {lost:,}, and cut short: {cut:,}"
 
     def __len__(self) -> int:
         return self._rows
@@ -224,10 +264,10 @@ class Split:
             )
         return ids
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray | None:
         """The tokens in each row, where those differ."""
-        return None if self._spans is None else self._spans[:, 1] - 1
+        return None if self._spans is None else (self._spans[:, 1] - 1).reshape(-1, self._sides).sum(1)
 
     def _order(self, first: int, n: int, seed: int) -> np.ndarray:
         """n rows from the endless run of epochs, each of which has an order that depends on the seed and itself."""
@@ -237,10 +277,10 @@ class Split:
 
     def step_sizes(self, first: int, tokens: int, seed: int) -> Iterator[int]:
         """From row `first` on, how many rows each step takes: the next whole ones that fit in `tokens`."""
-        rows, room = 0, tokens
+        rows, room, all_lengths = 0, tokens, self.lengths
         for start in itertools.count(first, _AHEAD):
             order = self._order(start, _AHEAD, seed)
-            lengths = [self._block] * _AHEAD if self._spans is None else (self._spans[order, 1] - 1).tolist()
+            lengths = [self._block] * _AHEAD if all_lengths is None else all_lengths[order].tolist()
             for length in lengths:
                 if rows and length > room:
                     yield rows
@@ -250,7 +290,7 @@ class Split:
 
     def take(self, first: int, n: int, seed: int) -> Rows:
         rows = []
-        for row in self._order(first, n, seed).tolist():
+        for row in (self._sides * self._order(first, n, seed)[:, None] + np.arange(self._sides)).flatten().tolist():
             start, length = (row * self._block, self._block + 1) if self._spans is None else self._spans[row].tolist()
             ids = self._ids(start, length).astype(np.int64)
             targets = ids[1:]

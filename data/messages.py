@@ -1,18 +1,27 @@
 """Reads the messages of a record, in whichever form it has them: roles, content, reasoning and tool calls."""
 
+import contextlib
 import json
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from data.template import Messages
+from data.template import CLOSE, OPEN, Messages, inline_reasoning
 from refusal import Refusal
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
-_ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", "function_call"), "assistant")
-_ROLES |= dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool")
+_ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", "function_call", "tool_call"), "assistant")
+_ROLES |= dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "environment"), "tool")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _TRAIN_FLAGS = ("weight", "loss", "train", "training", "step_loss_mask")
 _MEDIA = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_SWITCHES = ("on", "off", "true", "false", "none", "low", "medium", "high")  # under a key for reasoning
+_CALL_PARTS, _RESULT_PARTS = ("tool_use", "tool_call", "function_call"), ("tool_result", "function_call_output")
+_ARGUMENTS = ("arguments", "parameters", "args", "input", "params")
+_FLAG = re.compile(r"(^|_)(loss|learn|train|trainable|weight|mask|masked|ignore)(_|$)")
+_CALL = re.compile(r"^(tool|function)_?(call|use)s?$|^recipient$")
+_DEEPEST = 64  # objects and lists, one within another
 
 
 class Fields:
@@ -24,6 +33,12 @@ class Fields:
         self._unused, self._where = unused, where
         # In Parquet, a field that a record lacks is null; in a table, it is empty.
         unused |= {where + key for key, value in self._values.items() if value not in (None, "", [], {})}
+        if len(self._values) < len(record):
+            unused |= {
+                f"{where}{key} (a second spelling)"
+                for key in record
+                if record[key] is not self._values[key.strip().lower()]
+            }
         self.names = ", ".join(list(record)[:12]) or "(none)"
 
     def __contains__(self, key: str) -> bool:
@@ -40,6 +55,35 @@ class Fields:
                 return self._values[key]
         return None
 
+    def _refuse_what_matters(self, calls: bool = True) -> None:
+        """Of the fields that have not been taken, those that look as if they would change what is trained."""
+        for key in (key for key in self._values if self._where + key in self._unused):
+            value = self._values[key]
+            truths = {_TRUTH.get(str(it).lower()) for it in (value if isinstance(value, list) else [value])}
+            means_training = truths == {not re.search("mask|ignore|no_", key)}
+            is_flag = _FLAG.search(key) and None not in truths and not means_training
+            if is_flag or (calls and _CALL.match(key) and value != "all"):
+                what = "a loss flag" if is_flag else "a tool call"
+                raise Refusal(
+                    f"{self._where}{key} looks like {what}, and is not read; if it is none, --rename={key}:unused"
+                )
+
+
+@contextlib.contextmanager
+def _reading(value: dict[str, Any], unused: set[str], where: str) -> Iterator[Fields]:
+    """`unused` gains what this one object leaves."""
+    left: set[str] = set()
+    yield Fields(value, left, where)
+    unused |= left
+
+
+def _refuse_depth(value: Any, room: int = _DEEPEST) -> None:
+    if not room:
+        raise Refusal(f"the record is nested more than {_DEEPEST} deep")
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        if isinstance(part, (dict, list)):
+            _refuse_depth(part, room - 1)
+
 
 def as_context(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"train": False} if message["role"] == "assistant" else message
@@ -50,56 +94,119 @@ def read_turns(value: Any, role: str | None, unused: set[str]) -> Messages:
     turns = value if isinstance(value, list) else [value]
     keys = {key.strip().lower() for turn in turns if isinstance(turn, dict) for key in turn}
     if role and not keys & {"role", "from"}:
-        return [new_message(role, value)]
+        turns = [{"role": role, "content": value}]
     if not all(isinstance(turn, dict) for turn in turns):
         raise Refusal(f"messages must be a list of objects with a role and content, not {str(value)[:40]!r}")
-    messages = []
+    messages: Messages = []
     for turn in turns:
-        left: set[str] = set()
-        messages.append(_turn(Fields(turn, left, "a message's ")))
-        unused |= left
+        if "role" not in turn and turn.get("type") in (*_CALL_PARTS, *_RESULT_PARTS, "reasoning"):  # OpenAI's items
+            turn = {"role": "user" if turn["type"] in _RESULT_PARTS else "assistant", "content": [turn]}
+        with _reading(turn, unused, "a message's ") as fields:
+            for message in _turn(fields, unused):
+                if not (messages and _join(messages[-1], message)):
+                    messages.append(message)
     return messages
 
 
-def _turn(turn: Fields) -> dict[str, Any]:
+def _join(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Some producers give one reply's reasoning, words and calls as a message each."""
+    alike = first["role"] == second["role"] == "assistant" and first.get("train") == second.get("train")
+    only_thought = "reasoning" in first and not first["content"] and "tool_calls" not in first
+    only_calls = "tool_calls" in second and not second["content"] and "reasoning" not in second
+    if not (alike and (only_thought or only_calls)):
+        return False
+    first["content"] += second["content"]
+    if "reasoning" in second:
+        first["reasoning"] += "\n\n" + second["reasoning"]
+    if "tool_calls" in second:
+        first["tool_calls"] = [*first.get("tool_calls", ()), *second["tool_calls"]]
+    return True
+
+
+def _turn(turn: Fields, unused: set[str]) -> Messages:
+    """One message; but results that it holds as parts come first, as messages of their own."""
     refuse_media(turn)
-    role, content = turn.take("role", "from"), turn.take("content", "value")
-    calls = turn.take("tool_calls", "function_call")
-    if not (calls or "content" in turn or "value" in turn):
+    role, content = turn.take("role", "from"), turn.take("content", "value", "refusal")
+    calls = parsed(turn.take("tool_calls", "function_call", "function_calls"), "a tool call") or []
+    if not (calls or "content" in turn or "value" in turn or any(map(turn.peek, REASONING))):
         raise Refusal(f"a message has no content, only {turn.names}")
-    if str(role).strip().lower() == "function_call":
-        calls, content = content, None
-    if (
-        _ROLES.get(str(role).strip().lower()) == "tool"
-        and not isinstance(content, (str, type(None)))
-        and not _is_parts(content)
-    ):
-        content = json.dumps(content, ensure_ascii=False)
-    thoughts = [part for part in content if _is_thinking(part)] if isinstance(content, list) else []
-    message: dict[str, Any] = new_message(
-        role, [part for part in content if part not in thoughts] if thoughts else content
-    )
+    message = new_message(role, None)
     if message["role"] == "tool":
-        message |= {key: value for key in ("name", "tool_call_id") if (value := turn.take(key))}
+        return [
+            _result(content, unused) | {key: value for key in ("name", "tool_call_id") if (value := turn.take(key))}
+        ]
+    if str(role).strip().lower() in _CALL_PARTS:
+        thought, call = (isinstance(content, str) and inline_reasoning(content)) or ("", content)
+        calls, content = parsed(call, "a tool call") or [], thought
+    parts = _parts(content, unused, is_reply=message["role"] == "assistant")
+    message["content"] = "".join(parts["text"])
+    calls = [_call(call, unused) for call in (calls if isinstance(calls, list) else [calls])] + parts["calls"]
     if message["role"] != "assistant":
         if calls:
             raise Refusal(f"a {message['role']} message has tool calls, which only the assistant can make")
-        return message
-    reasoning = "".join(text_of(part.get("thinking") or part.get("text"), "thinking") for part in thoughts)
-    if reasoning := reasoning or text_of(turn.take(*REASONING), "reasoning"):
+        return parts["results"] + [message] * bool(message["content"] or not parts["results"])
+    if turn.peek("channel") in ("analysis", "final", "commentary") and turn.take("channel") == "analysis":
+        parts["reasoning"].append(message["content"])
+        message["content"] = ""
+    if re.search(f"\n{CLOSE}|{CLOSE}\n", message["content"]) and OPEN not in message["content"]:  # its prompt had that
+        message["content"] = f"{OPEN}\n{message['content']}"
+    if reasoning := "".join(parts["reasoning"]) or _take_reasoning(turn, message):
         message["reasoning"] = reasoning
-    if calls := parsed(calls, "a tool call"):
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    message |= {"tool_calls": calls} if calls else {}
     trained = all([flag(turn, key) for key in _TRAIN_FLAGS]) and not flag(turn, "masked", default=False)
-    return message if trained else as_context(message)
+    turn._refuse_what_matters()
+    return [message if trained else as_context(message), *parts["results"]]
 
 
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+def _take_reasoning(fields: Fields, reply: dict[str, Any]) -> str:
+    """From a field beside the reply. A switch such as "on" is none, and the reply's own block goes first."""
+    keys = [key for key in REASONING if str(fields.peek(key)).strip().lower() not in _SWITCHES]
+    return "" if inline_reasoning(reply["content"]) else text_of(fields.take(*keys), "reasoning")
 
 
-def _is_thinking(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
+def _parts(content: Any, unused: set[str], is_reply: bool = False) -> dict[str, list]:
+    """Content, sorted into text, reasoning, calls and results."""
+    found: dict[str, list] = {"text": [], "reasoning": [], "calls": [], "results": []}
+    part: Any
+    for part in content if isinstance(content, list) else [str(content) if type(content) in (int, float) else content]:
+        kind = str(part.get("type", "text")) if isinstance(part, dict) and isinstance(content, list) else None
+        if kind in _CALL_PARTS:
+            call = part.get("value") or part.get(kind)
+            unused |= {f"a part's {key}" for key in part.keys() - {"type", "value", kind} if call and part[key]}
+            found["calls"].append(_call(parsed(call, "a tool call") or part, unused))
+        elif kind is None:
+            found["text"].append(text_of(part, "content"))
+        else:
+            with _reading(part, unused, "a part's ") as fields:
+                refuse_media(fields)
+                fields.take("type")
+                if kind in _RESULT_PARTS:
+                    result, id = (
+                        _result(fields.take("content", "output"), unused),
+                        fields.take("tool_use_id", "call_id"),
+                    )
+                    found["results"].append(result | ({"tool_call_id": id} if id else {}))
+                elif kind in ("thinking", "reasoning", "redacted_thinking"):
+                    thought = fields.take("thinking", "text", "content", "summary") if is_reply else None
+                    found["reasoning"] += _parts(thought, unused)["text"]
+                elif kind.endswith(("text", "refusal")) and any(key in fields for key in ("text", "value", "refusal")):
+                    found["text"].append(text_of(fields.take("text", "value", "refusal"), "content"))
+                else:
+                    raise Refusal(f"content must be text, or a list of text parts, not {str(part)[:60]!r}")
+                if is_reply:
+                    fields._refuse_what_matters()
+    return found
+
+
+def _result(content: Any, unused: set[str]) -> dict[str, Any]:
+    kinds = (
+        {str(part.get("type")) if isinstance(part, dict) else "" for part in content}
+        if isinstance(content, list)
+        else {""}
+    )
+    if content is None or isinstance(content, str) or (kinds and all(it.endswith(("text", *_MEDIA)) for it in kinds)):
+        return new_message("tool", "".join(_parts(content, unused)["text"]))
+    return new_message("tool", json.dumps(content, ensure_ascii=False, default=str)) | {"is_json": True}
 
 
 def flag(fields: Fields, key: str, default: bool = True) -> bool:
@@ -112,9 +219,11 @@ def flag(fields: Fields, key: str, default: bool = True) -> bool:
 def parsed(value: Any, what: str) -> Any:
     """Tables and some data sets hold JSON as text."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
         raise Refusal(f"{what} must be JSON ({error}), not {value[:40]!r}") from None
+    _refuse_depth(value)
+    return value
 
 
 def _function(value: Any, what: str) -> dict[str, Any]:
@@ -124,35 +233,64 @@ def _function(value: Any, what: str) -> dict[str, Any]:
     return function
 
 
-def _call(call: Any) -> dict[str, Any]:
+def _call(call: Any, unused: set[str]) -> dict[str, Any]:
     """In the form that chat templates take, where the arguments are an object."""
+    call = parsed(call, "a tool call")
     function = _function(call, "a tool call")
-    arguments = parsed(function.get("arguments") or function.get("parameters") or {}, "a tool call's arguments")
+    beside = {key: value for key, value in call.items() if value is not function and key not in function}
+    with _reading(beside | function, unused, "a call's ") as fields:
+        name, id, _ = fields.take("name"), fields.take("call_id", "id"), fields.take("type")
+        arguments = parsed(fields.take(*_ARGUMENTS) or {}, "a tool call's arguments")
+        others = [
+            key for key, value in function.items() if value and key not in ("name", "id", "call_id", "type", "index")
+        ]
+        if others and not any(key in fields for key in _ARGUMENTS):
+            raise Refusal(f"the call of {name} would be trained with no arguments, as {others[0]} is not read")
+        fields._refuse_what_matters(calls=False)
     if not isinstance(arguments, dict):
         raise Refusal(f"a tool call's arguments must be an object, not {str(arguments)[:60]!r}")
     text_of(json.dumps(arguments, ensure_ascii=False, default=str), "a tool call")
-    return {"id": call.get("id"), "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def pair_calls_with_results(messages: Messages) -> None:
-    """Some templates need ids, of nine characters. Where there are none, results follow in the order of their calls."""
-    waiting: list[str] = []
+def pair_calls_with_results(messages: Messages) -> set[str]:
+    """Puts results in the order of their calls, by id or else by name, and makes up ids. Returns any warnings."""
+    warnings = set()
     for place, message in enumerate(messages):
-        if message["role"] == "assistant":
-            for i, call in enumerate(message.get("tool_calls", ())):
-                call["id"] = call["id"] or f"{place:06}{i:03}"
-            waiting = [call["id"] for call in message.get("tool_calls", ())]
-        elif message["role"] == "tool" and waiting:
-            message.setdefault("tool_call_id", waiting.pop(0))
+        calls = message.get("tool_calls", ())
+        if not calls:
+            continue
+        for i, call in enumerate(calls):
+            call["id"] = call["id"] or f"{place:06}{i:03}"
+        end = next((i for i in range(place + 1, len(messages)) if messages[i]["role"] != "tool"), len(messages))
+        waiting, answered = dict(enumerate(calls)), []
+        for result in sorted(messages[place + 1 : end], key=lambda result: "tool_call_id" not in result):
+            by_id = [i for i, call in waiting.items() if call["id"] == result.get("tool_call_id")]
+            by_name = [i for i, call in waiting.items() if call["function"]["name"] == result.get("name")]
+            if not waiting or ("tool_call_id" in result and not by_id):
+                warnings.add("have a tool message whose tool_call_id is none of the calls' before it")
+            i = next(iter(by_id or by_name or waiting), len(calls))
+            answered.append((i, {"tool_call_id": waiting.pop(i)["id"]} | result if waiting else result))
+        messages[place + 1 : end] = [result for _, result in sorted(answered, key=lambda pair: pair[0])]
+        if answered and waiting:
+            warnings.add("have results for only some of a reply's calls, which a template may take for the first")
+    return warnings
 
 
 def tools_of(value: Any) -> list | None:
     tools = parsed(value, "tools") or []
-    tools = [parsed(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
-    functions = [_function(tool, "a tool") for tool in tools]
-    return [
-        tool if "function" in tool else {"type": "function", "function": f} for tool, f in zip(tools, functions)
-    ] or None
+    return [_tool(parsed(tool, "a tool")) for tool in (tools if isinstance(tools, list) else [tools])] or None
+
+
+def _tool(tool: Any) -> dict[str, Any]:
+    """In OpenAI's form. A parameter that is null is another tool's, as Arrow pads them all alike."""
+    names = {"input_schema": "parameters", "inputSchema": "parameters"}
+    function = {names.get(key, key): value for key, value in _function(tool, "a tool").items()}
+    schema = function.get("parameters")
+    if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
+        properties = {name: it for name, it in schema["properties"].items() if it is not None}
+        function["parameters"] = schema | {"properties": properties}
+    return (tool if "function" in tool else {"type": "function"}) | {"function": function}
 
 
 def new_message(role: Any, content: Any) -> dict[str, Any]:

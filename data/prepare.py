@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import shutil
 import sys
 from collections import Counter
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 if not __package__:  # run as a script: the project's root is what imports start from
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
@@ -25,7 +25,7 @@ from tqdm import tqdm
 import hub
 from configure import machine
 from configure.options import option, parse
-from data import chat, files, records, store, tokenizer, workers
+from data import _converting, _mixing, _pairs, chat, files, messages, records, store, tokenizer, workers
 from data.workers import Record
 
 _MOST_LINES = 200  # in the summary, as a file might have new field names in every record
@@ -43,17 +43,23 @@ class Options:
     out: str | None = option(None, "the data set's folder")
     tokenizer: str = option("gpt2", "bytes, gpt2, or the Hugging Face name or folder of the model to be trained")
     val: str | None = option(None, "an INPUT to validate on, in place of the split; may be repeated")
-    val_fraction: float = option(0.05, "the share to split off for validation", 0, 1)
+    val_fraction: float = option(0.05, "the share to split off for validation; 1 for evaluation only", 0)
     text_field: str | None = option(None, "take every record as a document, with its text in this field")
     chat_template: str | None = option(None, "plain, a .jinja file, or a model whose template to use")
     rename: str | None = option(None, "THEIRS:OURS,... for fields with other names, such as query:prompt")
     special_tokens: bool = option(False, "read text that spells a special token as that token")
+    convert: str | None = option(None, "a Python file whose convert(record) returns a known shape, or None to skip it")
+    template_args: str | None = option(None, "further variables for the chat template, as a JSON object")
+    one_row: bool = option(False, "each conversation is one row, whatever the template does to earlier replies")
+    weights: str | None = option(None, "how often each INPUT's training records occur, such as 1,0.5")
+    pairs: bool = option(False, "read chosen and rejected replies, for objective=dpo")
 
 
 class _Writer:
     """One split's files."""
 
-    def __init__(self, folder: Path, name: str, stack: contextlib.ExitStack) -> None:
+    def __init__(self, folder: Path, name: str, stack: contextlib.ExitStack, mixed: bool = False) -> None:
+        self._mixed = mixed  # a document may turn out to be among conversations, where it is a row
         self.bin, self._mask, self._idx = (
             stack.enter_context(open(folder / f"{name}.{kind}", "w+b"))  # noqa: SIM115
             for kind in ("bin", "mask", "idx")
@@ -65,6 +71,7 @@ class _Writer:
         for ids, trained in record.rows:
             self.bin.write(ids.data)
             self.tokens += len(ids)
+            trained = np.ones(len(ids), np.uint8) if trained is None and self._mixed and len(ids) else trained
             if trained is not None:
                 self._mask.write(trained.data)
                 self._idx.write(np.array([self.tokens, trained.argmax()], np.int64).data)
@@ -91,7 +98,9 @@ class _Reader:
         self.conversations: bool | None = None
         self._counts: Counter[str] = Counter()  # by the summary's line, which has a place for the count
         self._first_at: dict[str, str] = {}
-        self._text_field, self._renames = o.text_field, _renames(o.rename)
+        self._o, self._renames = o, _renames(o.rename)
+        self._convert = _converting.load(o.convert) if o.convert else None
+        self.more_tokens = 0  # for conversations that became several rows
 
     def skip(self, why: str, where: str) -> None:
         self._count(f"skipped {{:,}}: {why}", where)
@@ -112,6 +121,7 @@ class _Reader:
             for record in workers.encode(self._tasks(paths, bar), encoder):
                 for warning in sorted(record.warnings):
                     self._count(f"warning: {{:,}} of the records {warning}", record.where)
+                self.more_tokens += getattr(record, "more_tokens", 0)
                 if record.rows:
                     yield record
 
@@ -124,7 +134,8 @@ class _Reader:
                 if item is None:
                     continue
                 task.append((f"{path}:{line}", item))
-                size += 64 + (len(item.text) if isinstance(item, files.Piece) else sum(len(m["content"]) for m in item))
+                turns = [] if isinstance(item, files.Piece) else item[0] * 2 if self._o.pairs else item
+                size += 64 + len(getattr(item, "text", "")) + sum(len(message["content"]) for message in turns)
                 if size >= _TASK:
                     yield task
                     task, size = [], 0
@@ -134,23 +145,47 @@ class _Reader:
             yield task
 
     def _is_header(self, names: list[str]) -> bool:
-        return records.names_a_shape(records.renamed(dict.fromkeys(names), self._renames), self._text_field)
+        if self._convert or self._o.pairs:  # any names will do, once the right separator has parted them
+            return any(names) and (len(names) > 1 or not {*",;\t|"} & {*names[0]})
+        return records.names_a_shape(records.renamed(dict.fromkeys(names), self._renames), self._o.text_field)
 
-    def _usable(self, value: object, where: str) -> files.Piece | chat.Messages | None:
+    def _recognised(self, value: Any, unused: set[str]) -> Any:
+        messages._refuse_depth(value)
+        converts = self._convert and not isinstance(value, files.Piece)
+        if self._convert and converts and (value := self._convert(value)) is None:
+            raise records._Unusable("the converter returned None")
+        try:
+            messages._refuse_depth(value if converts else None)
+            record = records.renamed(value, self._renames)
+            return (
+                _pairs.recognise(record, unused)
+                if self._o.pairs
+                else records.recognise(record, self._o.text_field, unused)
+            )
+        except records._Unusable:
+            raise
+        except Refusal as error:
+            if converts:
+                raise Refusal(f"in what {self._o.convert} returned, {error}") from None
+            raise Refusal(f"{error}. {_converting.sketch(value, self._o.pairs)}") from None
+
+    def _usable(self, value: object, where: str) -> Any:
         unused: set[str] = set()
         with workers.at(where):
-            item = records.recognise(records.renamed(value, self._renames), self._text_field, unused)
-            if why := _unusable(item):
-                self.skip(why, where)
+            try:
+                item = self._recognised(value, unused)
+                _check_usable(item)
+            except records._Unusable as why:
+                self.skip(str(why), where)
                 return None
             is_chat = not isinstance(item, files.Piece)
-            if self.conversations not in (None, is_chat):
-                raise Refusal("documents and conversations are mixed; prepare them as two data sets")
-        self.conversations = is_chat
+            if self.conversations not in (None, is_chat) and not self._o.weights:
+                raise Refusal("documents and conversations are mixed; give --weights, or prepare them as two data sets")
+        self.conversations = is_chat or bool(self.conversations)
         for name in sorted(unused):
             many = len(self._counts) >= _MOST_LINES and f"not used in {{:,}} of the records: {name}" not in self._counts
             self._count(f"not used in {{:,}} of the records: {'yet other fields' if many else name}", where)
-        if is_chat and any(message.get("train") is False for message in item):  # type: ignore[union-attr]
+        if is_chat and not self._o.pairs and any(message.get("train") is False for message in item):
             self._count("{:,} of the records have replies that are context only", where)
         return item
 
@@ -162,13 +197,18 @@ def _renames(text: str | None) -> dict[str, str]:
     return {theirs.strip().lower(): ours.strip().lower() for theirs, _, ours in pairs}
 
 
-def _unusable(item: files.Piece | chat.Messages) -> str | None:
+def _check_usable(item: Any) -> None:
     if isinstance(item, files.Piece):
-        return "empty document" if item.first and item.last and not item.text.strip() else None
-    replies = [m for m in item if m["role"] == "assistant" and (m["content"].strip() or "tool_calls" in m)]
-    if not replies:
-        return "no assistant reply"
-    return None if any(m.get("train", True) for m in replies) else "every reply is marked as not to be learnt"
+        if item.first and item.last and not item.text.strip():
+            raise records._Unusable("empty document")
+        return
+    if isinstance(item, _pairs.Pair) and item[0] == item[1]:
+        raise records._Unusable("chosen and rejected are equal")
+    for side in item if isinstance(item, _pairs.Pair) else [item]:
+        replies = [m for m in side if m["role"] == "assistant" and (m["content"].strip() or "tool_calls" in m)]
+        if not any(m.get("train", True) for m in replies):
+            marked = replies and side is item
+            raise records._Unusable("every reply is marked as not to be learnt" if marked else "no assistant reply")
 
 
 def _template(name: str | None) -> str | None:
@@ -198,8 +238,14 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
     reader, partial = _Reader(o), out / ".partial"
     val_paths = files.expand(val_inputs or [], out, reader.skip)
     held_out = {path.resolve() for path in val_paths}
-    named = files.expand(inputs, out, reader.skip)
+    weights = _mixing.read_weights(o.weights, inputs) if o.weights else [1.0]
+    groups = [
+        files.expand(words, out, reader.skip) for words in ([[word] for word in inputs] if o.weights else [inputs])
+    ]
+    named = [path for group in groups for path in group]
     paths = [path for path in named if path.resolve() not in held_out]
+    if twice := [path for path, n in Counter(path.resolve() for path in paths).items() if n > 1]:
+        raise Refusal(f"{twice[0]} is in two inputs, so it has two weights")
     if named and not paths:
         raise Refusal(f"{named[0]} is both the input and --val, which leaves nothing to train on; see --val_fraction")
     if clash := {(out / name).resolve() for name in store.FILES} & {path.resolve() for path in paths + val_paths}:
@@ -209,41 +255,46 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
             f"{foreign[0]} is in the way of the data set's own, and nanomega did not write it; choose another --out"
         )
     text = tokenizer.Text(o.tokenizer, _template(o.chat_template))
-    encoder = workers.Encoder(text, o.special_tokens)
-    fraction, chance = 0 if val_inputs else o.val_fraction, random.Random(0)
+    encoder = workers.Encoder(
+        text, o.special_tokens, records._template_args(o.template_args, "--template_args"), o.one_row
+    )
+    fraction = 0 if val_inputs and o.val_fraction < 1 else o.val_fraction
     stops: set[int] = set()
+    examples: dict[bool, Record] = {}  # the first document, and the first conversation
 
     shutil.rmtree(partial, ignore_errors=True)
     (partial / "tokenizer").mkdir(parents=True)
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, partial, ignore_errors=True)
-        train, val = _Writer(partial, "train", stack), _Writer(partial, "val", stack)
+        train, val = (_Writer(partial, name, stack, mixed=bool(o.weights)) for name in ("train", "val"))
 
-        def place(item: Record, last: bool) -> None:
-            """At random, but never more than a record from the fraction; and one at least, if there are two."""
-            owed = fraction * (train.records + val.records + 1) - val.records
-            needed = last and fraction and not val.records and reader.conversations
-            (val if item.whole and train.records and (chance.random() < owed or needed) else train).add(item)
+        def to_train_on(group: list[Path]) -> Iterator[Record]:
+            usable = reader.encoded([path for path in group if path.resolve() not in held_out], encoder)
+            for item, held in _mixing.Splitter(fraction, cuts_documents=bool(o.weights)).split(usable):
+                examples.setdefault(item.stops is not None, item)
+                stops.update(item.stops or ())
+                if held:
+                    val.add(item)
+                else:
+                    yield item
 
-        previous = example = None
-        for item in reader.encoded(paths, encoder):
-            if previous:
-                place(previous, last=False)
-            previous, example, stops = item, example or item, stops | (item.stops or set())
-        if previous is None or example is None:
+        for group, weight in zip(groups, weights):
+            for item in _mixing.repeated(to_train_on(group), weight):
+                train.add(item)
+        if not examples:
             raise Refusal("; ".join([f"no usable record in {', '.join(inputs)}", *reader.report()]))
-        place(previous, last=True)
         for item in reader.encoded(val_paths, encoder):
             val.add(item)
         if val_inputs and not val.records:
             raise Refusal(f"no usable record in {', '.join(val_inputs)}")
         wanted = round(fraction * (train.tokens + val.tokens))
-        if not reader.conversations and val.tokens < wanted / 2:  # a few long documents: take the end, as nanoGPT does
+        if not (reader.conversations or o.weights) and val.tokens < wanted / 2:  # a few long documents, as in nanoGPT
             train.give_tail(val, wanted - val.tokens, text.dtype)
 
         stops |= set() if text.end is None or reader.conversations else {text.end}
         meta = store.Meta(text.size, text.dtype.name, o.tokenizer, bool(reader.conversations), sorted(stops))
-        (partial / "meta.json").write_bytes(hub.to_json(asdict(meta)))
+        of_pairs = {"format": store._PAIRS_FORMAT, "pairs": True} if o.pairs else {}
+        (partial / "meta.json").write_bytes(hub.to_json(asdict(meta) | of_pairs))
         for name, data in text.files.items():
             (partial / "tokenizer" / name).write_bytes(data)
         train.sync()
@@ -253,7 +304,7 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
                 unused.unlink()
         partial.rename(out / store.READY)
     store.finish_replacing(out)
-    return _summary(out, {"train": train, "val": val}, reader, text, example)
+    return _summary(out, {"train": train, "val": val}, reader, text, examples[max(examples)])
 
 
 def _summary(out: Path, splits: dict[str, _Writer], reader: _Reader, text: tokenizer.Text, example: Record) -> str:
@@ -264,8 +315,13 @@ def _summary(out: Path, splits: dict[str, _Writer], reader: _Reader, text: token
         held += f" in {split.rows:,} rows" if split.rows > split.records else ""
         held = "the end of the text" if split.tokens and not split.records else held
         lines.append(f"{name}: {held}, {split.tokens:,} tokens{more}")
+    if reader.more_tokens:
+        lines.append(
+            f"the template rewrites earlier replies, so conversations were split into rows, which cost "
+            f"{reader.more_tokens:,} more tokens than --one_row=True would"
+        )
     lines += reader.report() or ["nothing was skipped"]
-    ids, trained = example.rows[-1]
+    ids, trained = example.rows[0 if reader._o.pairs else -1]
     if trained is not None:
         runs = groupby(zip(ids.tolist(), trained.tolist()), key=lambda pair: pair[1])
         shown = "".join(("[[{}]]" if on else "{}").format(text.codec.decode([i for i, _ in run])) for on, run in runs)
@@ -280,6 +336,8 @@ def main(argv: list[str]) -> None:
     o = Options(**{key: value for key, value in given if key})
     if not inputs or not o.out:
         raise Refusal("name at least one INPUT, and --out=DIR; see --help")
+    if o.val_fraction > 1:
+        raise Refusal(f"val_fraction must be at most 1, not {o.val_fraction:g}")
     out = Path(o.out).expanduser()
     new = not out.exists()
     try:

@@ -1,12 +1,13 @@
 """Recognises a record by its fields, and makes it a document or a conversation. It notes each field that it leaves."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from data.files import Piece
 from data.messages import (
-    REASONING,
     Fields,
+    _take_reasoning,
     as_context,
     flag,
     new_message,
@@ -30,10 +31,16 @@ _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input") 
 _ANSWERS = ("completion", "output", "response", "answer", "solution")
 
 
+class _Unusable(Refusal):
+    """A record that is skipped and counted."""
+
+
 class Conversation(list):
     """Messages, and the tools that the model is offered."""
 
     tools: list | None = None
+    template_args: dict[str, Any] = {}
+    warnings: set[str] = set()
 
 
 def recognise(record: Any, text_field: str | None = None, unused: set[str] | None = None) -> Piece | Messages:
@@ -53,7 +60,9 @@ def recognise(record: Any, text_field: str | None = None, unused: set[str] | Non
     _refuse_preferences(fields)
     shapes = _shapes(fields)
     if not shapes and "text" in fields:
-        return Piece(text_of(fields.take("text"), "text"))
+        text = text_of(fields.take("text"), "text")
+        _refuse_conversation_as_document(record, text)
+        return Piece(text)
     if not shapes:
         known = ", ".join(["text", *(" and ".join(keys) for keys in _SHAPES.values()), "question and answer"])
         raise Refusal(
@@ -64,7 +73,21 @@ def recognise(record: Any, text_field: str | None = None, unused: set[str] | Non
     if any(other != first for other in others):
         held = " and in ".join(", ".join(keys) for keys in shapes)
         raise Refusal(f"the record is ambiguous: it holds different conversations in {held}; --rename=FIELD:unused one")
+    fields._refuse_what_matters()
     return first
+
+
+def _refuse_conversation_as_document(record: dict[str, Any], text: str) -> None:
+    for key, value in record.items():
+        is_half = (
+            key.strip().lower() in (*_QUESTIONS, *_ANSWERS) and isinstance(value, str) and value.strip() not in text
+        )
+        has_turns = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
+        if is_half or has_turns:
+            raise Refusal(
+                f"the record has {key} beside its text, and would be trained as a document without it. If that is "
+                "right, give --text_field=text; else --rename=text:completion or text:prompt"
+            )
 
 
 def names_a_shape(names: Collection[str], text_field: str | None) -> bool:
@@ -97,20 +120,21 @@ def _shapes(fields: Fields) -> list[tuple[str, ...]]:
     if shapes or fields.peek("text") is not None:
         return shapes
     question = next((key for key in _QUESTIONS if fields.peek(key) is not None), None)
-    shapes = [(question, answer) for answer in _ANSWERS if question and fields.peek(answer) is not None]
+    answers = (*_ANSWERS, *["answers"] * bool(fields.peek("tools")))
+    shapes = [(question, answer) for answer in answers if question and fields.peek(answer) is not None]
     return shapes or [keys for keys in _SHAPES.values() if "text" not in fields and all(key in fields for key in keys)]
 
 
 def _refuse_preferences(fields: Fields) -> None:
     if fields.peek("chosen") and fields.peek("rejected"):
         raise Refusal(
-            "this is preference data (chosen and rejected), and preference tuning is not implemented; to train on the "
-            "good replies, give --rename=chosen:completion (or chosen:messages, if that holds all of the conversation)"
+            "this is preference data (chosen and rejected), which --pairs=True reads for objective=dpo; to train "
+            "on the good replies alone, give --rename=chosen:completion (or chosen:messages, if that has every turn)"
         )
     for key in ("label", "kto_tag"):
         if str(fields.peek(key)).lower() in ("true", "false") and _shapes(fields):
             raise Refusal(
-                f"this is preference data ({key} marks replies as good or bad), and preference tuning is not "
+                f"this is preference data ({key} marks replies as good or bad), and tuning without pairs is not "
                 f"implemented; to train on the good replies alone, give --rename={key}:train"
             )
 
@@ -121,16 +145,37 @@ def _conversation(keys: tuple[str, ...], fields: Fields, unused: set[str]) -> Co
     else:
         messages = _question_and_answer(keys[0], keys[1], fields, unused)
     system = fields.take("system", "system_prompt", "system_message")
+    system = system and "".join(turn["content"] for turn in read_turns(system, "system", unused))
     if system and messages[:1] != [new_message("system", system)]:
         if messages and messages[0]["role"] == "system":
             raise Refusal("the record is ambiguous: its system field and its first message differ")
         messages.insert(0, new_message("system", system))
     if not flag(fields, "train"):
         messages = [as_context(message) for message in messages]
-    pair_calls_with_results(messages)
     conversation = Conversation(messages)
+    conversation.warnings = pair_calls_with_results(conversation) | set(_oddities(conversation))
     conversation.tools = tools_of(fields.take("tools", "functions"))
+    conversation.template_args = _template_args(fields.take("chat_template_kwargs"), "chat_template_kwargs")
     return conversation
+
+
+def _template_args(value: Any, what: str) -> dict[str, Any]:
+    given = parsed(value, what) or {}
+    if not isinstance(given, dict) or given.keys() & {"messages", "tools", "chat_template", "tokenize"}:
+        raise Refusal(f"{what} must be a JSON object of the chat template's own variables, not {str(value)[:60]!r}")
+    return {name: it for name, it in given.items() if it is not None}
+
+
+def _oddities(messages: Messages) -> Iterator[str]:
+    for before, message in zip([{"role": None}, *messages], messages):
+        is_empty = not message["content"].strip() and "tool_calls" not in message
+        if message["role"] == "assistant" and is_empty and message.get("train", True):
+            message["train"] = False
+            yield "have an empty reply, which is context only"
+        if message["role"] == "user" and is_empty:
+            yield "have an empty user message"
+        if message["role"] == before["role"] == "assistant":
+            yield "have replies in a row, each of which is a turn of its own"
 
 
 def _question_and_answer(question_key: str, answer_key: str, fields: Fields, unused: set[str]) -> Messages:
@@ -142,10 +187,22 @@ def _question_and_answer(question_key: str, answer_key: str, fields: Fields, unu
     more = [text_of(fields.take(key), key) for key in ("input", "context") if key != question_key]
     if any(more):
         question[-1]["content"] = "\n".join(filter(None, (question[-1]["content"], *more)))
-    answer = read_turns(fields.take(answer_key), "assistant", unused)
+    if not earlier and not any(message["content"].strip() for message in question):
+        raise _Unusable("no prompt")
+    answer = read_turns(_as_calls(fields.take(answer_key), fields), "assistant", unused)
     if [as_context(message) for message in answer[: len(question)]] == question:  # it repeats the prompt
         answer = answer[len(question) :]
-    reasoning = fields.take(*REASONING) if answer and "reasoning" not in answer[-1] else None
-    if reasoning:
-        answer[-1]["reasoning"] = text_of(reasoning, "reasoning")
+    if answer and "reasoning" not in answer[-1] and (reasoning := _take_reasoning(fields, answer[-1])):
+        answer[-1]["reasoning"] = reasoning
     return earlier + question + answer
+
+
+def _as_calls(answer: Any, fields: Fields) -> Any:
+    """An answer that is nothing but calls of the record's tools, in JSON, becomes a message that makes them."""
+    names = [tool["function"]["name"] for tool in tools_of(fields.peek("tools")) or ()]
+    with contextlib.suppress(Refusal):
+        calls = parsed(answer, "") if names else None
+        calls = calls if isinstance(calls, list) else [calls]
+        if calls and all(isinstance(call, dict) and call.get("name") in names for call in calls):
+            return {"role": "assistant", "tool_calls": calls}
+    return answer

@@ -3,7 +3,8 @@
 train.bin, val.bin      token ids, uint16 or uint32
 meta.json, tokenizer/   the format version, the id width, and the tokenizer that made them
 SPLIT.mask, SPLIT.idx   conversations only: a byte a token, 1 where it is trained on; and two int64 a
-                        conversation: where it ends, and the position in it of its first trained token
+                        conversation: where it ends, and the position in it of its first trained token;
+                        that is 0 for a document among them
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from data import tokenizer
 from refusal import Refusal
 
 FORMAT = 1
+_PAIRS_FORMAT = 2  # a chosen row and its rejected row alternate, which a reader of format 1 must not train on alike
 READY = ".ready"  # a finished data set, whose files are being moved into place
 FILES = (*(f"{split}.{kind}" for split in ("train", "val") for kind in ("bin", "mask", "idx")), "meta.json")
 
@@ -39,6 +41,10 @@ class Meta:
     conversations: bool = False
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end a document or a turn
     format: int = FORMAT
+
+    @property
+    def pairs(self) -> bool:
+        return self.format == _PAIRS_FORMAT
 
 
 def finish_replacing(folder: Path) -> None:
@@ -74,8 +80,10 @@ def read_meta(folder: Path) -> tuple[Meta, hub.Files]:
     """What the token files are, and their tokenizer: from meta.json, from nanoGPT's meta.pkl, or unknown."""
     finish_replacing(folder)
     if (path := folder / "meta.json").exists() and "format" in (fields := hub.read_json(path)):
-        if fields["format"] != FORMAT:
-            raise Refusal(f"{path} has format version {fields['format']}, and this nanomega reads {FORMAT}; upgrade it")
+        if (found := fields["format"]) not in (FORMAT, _PAIRS_FORMAT) or (found != FORMAT) != fields.get(
+            "pairs", False
+        ):
+            raise Refusal(f"{path} has format version {found}, and this nanomega reads 1, and 2 for pairs; upgrade it")
         meta = Meta(**{name: value for name, value in fields.items() if name in Meta.__annotations__})
         if meta.dtype not in ("uint16", "uint32") or type(meta.vocab_size) is not int:
             raise Refusal(f"{path} is malformed: it needs a vocab_size, and a dtype of uint16 or uint32")

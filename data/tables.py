@@ -46,6 +46,16 @@ def read(
             raise Refusal(
                 f"{path}:{line}: bad table: {error}; are the quotes paired, and doubled within a cell?"
             ) from None
+        pieces = "\t".join(cells).split("\n")
+        if (
+            separator == "\t"
+            and len(pieces) > 1 < len(names)
+            and all(it.count("\t") == len(names) - 1 for it in pieces)
+        ):
+            raise Refusal(
+                f"{path}:{line}: a quotation mark opens a cell that swallows {len(pieces) - 1} more rows; if the "
+                'mark is text, put the cell in quotation marks and double its own (""), or save the table as JSON'
+            )
         if "".join(cells[len(names) :]).strip():
             raise Refusal(
                 f"{path}:{line}: the row has more cells than the header; quote a cell that holds {separator!r}"
@@ -81,5 +91,5 @@ def _header(
     first = next(line for line in lines if line.strip()).strip()
     raise Refusal(
         f"{path}:1: the table has no header that names known fields, such as prompt and completion, or text; it begins "
-        f"{first[:80]!r}. Add one, or give --rename=THEIRS:OURS or --text_field"
+        f"{first[:80]!r}. Add one, or give --rename=THEIRS:OURS, --text_field or --convert=FILE.py"
     )

@@ -5,12 +5,14 @@ system message has moved, the prompt opens a block of reasoning, reasoning is cu
 """
 
 import contextlib
+import datetime
+import json
 import os
 import re
 import signal
 import threading
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from refusal import Refusal
@@ -18,8 +20,12 @@ from refusal import Refusal
 Messages = list[dict[str, Any]]
 OPEN, CLOSE = "<think>", "</think>"
 MARK = "\ufdd0"  # Unicode keeps it for a program's own use
+_PLACE = "\ufdd1\ufdd3"  # a second mark, for when the first may be in use
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _QUESTION = {"role": "user", "content": "?"}
+_FUNCTION = {"name": "f", "arguments": {}}
+_CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": 9 * "0", "type": "function", "function": _FUNCTION}]}
+_RESULT = {"role": "tool", "name": "f", "tool_call_id": 9 * "0"}
 _SECONDS = 10  # of processor time, for one rendering
 
 
@@ -44,12 +50,19 @@ class Template:
 
     def __init__(self, codec: Any, special: re.Pattern) -> None:
         self._codec, self._special = codec, special
-        self._next_role = cache(self._find_next_role)
+        self.source = str(codec.chat_template)
+        self.variables: dict[str, Any] = {}  # the user's own
+        self._thinks_in_parts = False
+        self._next_role, self.repeats = cache(self._find_next_role), cache(self._repeats)
 
     def render(self, messages: Messages, tools: list | None, prompt: bool, thinking: bool | None) -> str:
         switches: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
-        if thinking and "reasoning_effort = 'none'" in str(self._codec.chat_template):  # Mistral's switch
+        if thinking and "reasoning_effort = 'none'" in self.source:  # Mistral's switch
             switches["reasoning_effort"] = "high"
+        switches |= self.variables
+        if today := switches.pop("today", None):
+            switches["chat_template"] = _on_day(self._codec.get_chat_template(tools=tools), str(today))
+        messages = [self._as_given(message) for message in messages]
         try:
             with _time_limit():
                 return self._codec.apply_chat_template(
@@ -61,6 +74,53 @@ class Template:
             raise
         except Exception as error:  # a template is a program, and may raise anything
             raise Refusal(f"the chat template refuses this conversation: {error}") from None
+
+    def writes_the_date(self, messages: Messages, tools: list | None) -> bool:
+        if "strftime_now" not in self.source or "today" in (own := self.variables):
+            return False
+        now, self.variables = self.render(messages, tools, True, None), own | {"today": "2001-02-03"}
+        then, self.variables = self.render(messages, tools, True, None), own
+        return now != then
+
+    def _as_given(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Here content is always text. A template may want parts, or a result that it makes into JSON itself."""
+        if self._thinks_in_parts and "thinking" in message:
+            parts = [
+                {"type": "thinking", "thinking": message["thinking"]},
+                {"type": "text", "text": message["content"]},
+            ]
+            return {key: value for key, value in message.items() if key != "thinking"} | {"content": parts}
+        if message.get("is_json") and self._quotes_results:
+            with contextlib.suppress(ValueError):
+                return message | {"content": json.loads(message["content"])}
+        return message
+
+    def _probe(self, *messages: dict[str, Any]) -> str:
+        with contextlib.suppress(Refusal):
+            return self.render(list(messages), None, False, True)
+        return ""
+
+    @cached_property
+    def _quotes_results(self) -> bool:
+        return f'\\"{MARK}' in self._probe(_QUESTION, _CALL, _RESULT | {"content": f'"{MARK}'})
+
+    def _repeats(self, role: str) -> bool:
+        marked = {"role": role, "content": MARK}
+        before: dict[str, Messages] = {"system": [marked, _QUESTION], "tool": [_QUESTION, _CALL, _RESULT | marked]}
+        return self._probe(*before.get(role, [marked]), {"role": "assistant", "content": "."}).count(MARK) > 1
+
+    def between(self, before: Messages, place: int, tools: list | None, thinking: bool) -> str:
+        """What the prompt after `before` has behind the end of the reply at `place`, however it writes that."""
+        reply = before[place] | {"content": before[place]["content"] + _PLACE}
+        if calls := before[place].get("tool_calls"):
+            last = calls[-1] | {"function": calls[-1]["function"] | {"name": calls[-1]["function"]["name"] + _PLACE}}
+            reply = before[place] | {"tool_calls": [*calls[:-1], last]}
+        closing = self._special.findall(self.turn(before[:place], reply, tools).reply.partition(_PLACE)[2])
+        rest = self.render([*before[:place], reply, *before[place + 1 :]], tools, True, thinking).partition(_PLACE)[2]
+        ends = [found.end() for found in self._special.finditer(rest)]
+        if not 0 < len(closing) <= len(ends):
+            raise Refusal("the chat template leaves out earlier replies, so the conversation cannot be one row")
+        return rest[ends[len(closing) - 1] :].replace(_PLACE, "")
 
     def native(self, message: dict[str, Any]) -> dict[str, Any]:
         """With its reasoning where this template looks for it: in a field of some name, or else inline."""
@@ -146,13 +206,25 @@ class Template:
 
     @cached_property
     def _reasoning_field(self) -> str | None:
+        reply = {"role": "assistant", "content": "."}
         for field in _REASONING_FIELDS:
-            with contextlib.suppress(Refusal):
-                if MARK in self.render(
-                    [_QUESTION, {"role": "assistant", "content": ".", field: MARK}], None, False, True
-                ):
-                    return field
-        return None
+            if MARK in self._probe(_QUESTION, reply | {field: MARK}):
+                return field
+        self._thinks_in_parts = True
+        written = self._probe(_QUESTION, reply | {"thinking": MARK})
+        self._thinks_in_parts = MARK in written and "type" not in written.replace(self._probe(_QUESTION), "")
+        with_calls = (field for field in _REASONING_FIELDS if MARK in self._probe(_QUESTION, _CALL | {field: MARK}))
+        return "thinking" if self._thinks_in_parts else next(with_calls, None)
+
+
+@lru_cache(4)
+def _on_day(source: str, today: str) -> str:
+    """The template with that date wherever it asks for today's."""
+    try:
+        day = datetime.datetime.fromisoformat(today)
+    except ValueError:
+        raise Refusal(f"today must be a date such as 2026-01-31, not {today!r}") from None
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(day.strftime(call[2])), source)
 
 
 @contextlib.contextmanager

@@ -49,9 +49,12 @@ def fetch(name: str) -> hub.Files:
     """The files of the tokenizer `name`, complete enough to load without their model's config."""
     if name == "bytes":
         return of_bytes()
-    folder = hub.fetch(_GPT2 if name == "gpt2" else name, ["config.json", *hub.TOKENIZER_FILES])
+    folder = hub.fetch(_GPT2 if name == "gpt2" else name, ["config.json", "tekken.json", *hub.TOKENIZER_FILES])
     if not present(files := hub.read_files(folder)):
-        raise Refusal(f"{name} has no tokenizer")
+        only = "; its tekken.json is not read, so name a release of the model that has a tokenizer.json"
+        raise Refusal(f"{name} has no tokenizer{only * (folder / 'tekken.json').exists()}")
+    if "tokenizer.json" in files and b"stral" in hub.read_files(folder, ("config.json",)).get("config.json", b""):
+        files["tokenizer.json"] = _with_mistrals_splitter(folder, files["tokenizer.json"])
     config = hub.parse_json(files.get("tokenizer_config.json", b"{}"), f"{name}/tokenizer_config.json")
     if "tokenizer_class" not in config:
         kind = "GPT2Tokenizer" if name == "gpt2" else type(_from_folder(folder)).__name__
@@ -59,19 +62,27 @@ def fetch(name: str) -> hub.Files:
     return files
 
 
+def _with_mistrals_splitter(folder: Path, published: bytes) -> bytes:
+    """Some of Mistral's files split words otherwise than the model was trained to. transformers knows which."""
+    fixed = _from_folder(folder, _GENERIC, fix_mistral_regex=True).backend_tokenizer
+    splitter, table = json.loads(fixed.to_str())["pre_tokenizer"], json.loads(published)
+    is_fixed = getattr(fixed, "fix_mistral_regex", False) and splitter != table.get("pre_tokenizer")
+    return hub.to_json(table | {"pre_tokenizer": splitter}) if is_fixed else published
+
+
 def _loses_text(codec: Any) -> bool:
     text = "one two\n    three"
     return "one two" not in codec.decode(codec.encode(text, add_special_tokens=False))
 
 
-def _from_folder(folder: Path, kind: str = "AutoTokenizer") -> Any:
+def _from_folder(folder: Path, kind: str = "AutoTokenizer", **options: bool) -> Any:
     import transformers
 
     only_sentencepiece = (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists()
     if only_sentencepiece and not all(map(importlib.util.find_spec, ("sentencepiece", "google"))):
         raise Refusal("the tokenizer has only a tokenizer.model, which needs: pip install sentencepiece protobuf")
     try:
-        return getattr(transformers, kind).from_pretrained(folder, trust_remote_code=False)
+        return getattr(transformers, kind).from_pretrained(folder, trust_remote_code=False, **options)
     except Exception as error:  # the loaders raise bare Exceptions too
         raise Refusal(f"the tokenizer cannot be loaded: {str(error).strip()[:300]}") from None
 

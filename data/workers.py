@@ -16,6 +16,7 @@ import numpy as np
 
 from configure import machine
 from data import chat, tokenizer
+from data._pairs import Pair
 from data.files import Piece
 from refusal import Refusal
 
@@ -33,6 +34,10 @@ class Record(NamedTuple):
     whole: bool = True
 
 
+class _InSeveralRows(Record):
+    more_tokens = 0  # than one row would have
+
+
 @contextlib.contextmanager
 def at(where: str) -> Iterator[None]:
     try:
@@ -44,12 +49,15 @@ def at(where: str) -> Iterator[None]:
 
 
 class Encoder:
-    def __init__(self, text: tokenizer.Text, special_tokens: bool) -> None:
+    def __init__(
+        self, text: tokenizer.Text, special_tokens: bool, template_args: dict | None = None, one_row: bool = False
+    ) -> None:
         self.text, self._special_tokens = text, special_tokens
+        self._template_args, self._one_row = template_args, one_row
 
     @cached_property
     def chat(self) -> chat.Chat:
-        return chat.Chat(self.text.codec, self._special_tokens)
+        return chat.Chat(self.text.codec, self._special_tokens, self._template_args)
 
     def record(self, where: str, item: Any) -> Record:
         with at(where):
@@ -58,8 +66,34 @@ class Encoder:
                 ids = self.text.document(*item, specials=spelt and self._special_tokens)
                 warnings = {chat.SPELT_WARNING} if spelt and not self._special_tokens else set()
                 return Record(where, [(ids, None)], warnings, begins=item.first, whole=item.first and item.last)
-            rows, stops, warnings = self.chat.rows(item, item.tools)
-            return Record(where, [(ids.astype(self.text.dtype), trained) for ids, trained in rows], warnings, stops)
+            if isinstance(item, Pair):
+                return self._pair(where, item)
+            record = self._conversation(where, item, self._one_row)
+            if len(record.rows) > 1:
+                record = _InSeveralRows(*record)
+                with contextlib.suppress(Refusal):
+                    record.more_tokens = _tokens(record) - _tokens(self._conversation(where, item, one_row=True))
+            return record
+
+    def _conversation(self, where: str, item: Any, one_row: bool) -> Record:
+        more = (item.template_args, one_row) if item.template_args or one_row else ()
+        rows, stops, warnings = self.chat.rows(item, item.tools, *more)
+        return Record(
+            where, [(ids.astype(self.text.dtype), mask) for ids, mask in rows], warnings | item.warnings, stops
+        )
+
+    def _pair(self, where: str, pair: Pair) -> Record:
+        chosen, rejected = (self._conversation(where, side, one_row=True) for side in pair)
+        if not (chosen.rows and rejected.rows) or np.array_equal(chosen.rows[0][0], rejected.rows[0][0]):
+            return Record(
+                where, [], {"are left out, as the chat template writes their sides alike, or one with no reply"}
+            )
+        stops = {*(chosen.stops or ()), *(rejected.stops or ())}
+        return Record(where, chosen.rows + rejected.rows, chosen.warnings | rejected.warnings, stops)
+
+
+def _tokens(record: Record) -> int:
+    return sum(len(ids) for ids, _ in record.rows)
 
 
 def encode(tasks: Iterable[Task], encoder: Encoder) -> Iterator[Record]:

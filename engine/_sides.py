@@ -21,6 +21,9 @@ class Sides:
         self._wanted: set[str] = set()  # those whose giver takes part in backward
         self._gradients: Weights = {}
 
+    def carry(self, name: str, tensor: Tensor) -> None:
+        self._tensors[name] = tensor
+
     def taken_by(self, unit: Unit) -> Weights:
         if missing := sorted(unit.takes.keys() - self._tensors.keys()):
             raise Refusal(f"{unit.name} takes {missing[0]}, which no earlier unit gives and the batch does not carry")

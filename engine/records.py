@@ -22,6 +22,7 @@ class PaddedBatch(Batch):
 
     real: Tensor  # (B, T): True for a token, and False for padding
     side: dict[str, Tensor]  # each is (B, T, ...)
+    rows: list[int]  # which of the step's rows it holds
 
     def _replace(self, **changes: Any) -> "PaddedBatch":  # type: ignore[misc, override]
         batch = super()._replace(**changes)

@@ -18,7 +18,7 @@ _ELSEWHERE = ("dataset", *SHAPE, "qkv_bias", *(field.name for field in forks.ADD
 _INCIDENTAL = (
     *("max_iters", "epochs", "log_interval", "eval_interval", "eval_iters", "save", "save_minutes"),
     *("always_save_checkpoint", "wandb_log", "wandb_project", "wandb_run_name", "threads", "tile_size", "recompute"),
-    *("state_dir", "state_ram_gb", "gpu_memory_gb", "host_memory_gb", "device", "dtype", "compile"),
+    *("state_dir", "state_ram_gb", "gpu_memory_gb", "host_memory_gb", "device", "dtype", "compile", "more_val"),
 )
 
 

@@ -33,7 +33,7 @@ class Health:
         self._run = run
         saved = run.record.get("health", {})  # a restart forgets nothing
         # The lowest, so that a slow decline cannot pass a save at a time.
-        self._yardstick = _Yardstick(*saved.get("yardstick", [math.inf]))
+        self._yardstick = _Yardstick(*saved.get("yardstick", [math.inf, run.progress.rows, 0, run.s.seed]))
         self._lr = saved.get("lr", 0.0)
         self._at_a_checkpoint = True
         self._doubt = False
@@ -69,7 +69,7 @@ class Health:
         if not (self._doubt or doubt):
             return None
         run, then = self._run, self._yardstick
-        now = run.mean_loss(run.train, then.first_row, then.rows or run.s.rows, then.seed)
+        now = run.mean_loss(run.train, then.first_row, then.rows or 1, then.seed)
         if not self._too_high(now):
             return None
         return f"its loss on the same training rows has gone from {then.loss:.3g} to {now:.3g}"

@@ -9,7 +9,7 @@ import checkpoint
 import families
 import model
 from configure import forks
-from configure.settings import SHAPE, Settings, for_run, new_model
+from configure.settings import SHAPE, Settings, for_run, listed, new_model
 from data import loader
 from refusal import Refusal
 from runs import _sameness, choice, resuming
@@ -25,6 +25,7 @@ class Origin:
     folder: checkpoint.Folder | None = None  # None: from scratch
     resumed: bool = False
     ragged: bool = False  # the data set holds conversations
+    shared: int = 0  # the ids that a teacher has too
 
 
 def find_origin(
@@ -51,7 +52,8 @@ def find_origin(
     forks._check_names(origin.shape)
     if origin.folder and not s.eval_only:
         families.check_trainable(origin.folder.config, origin.folder.name, s.block_size)
-    return replace(origin, shape=for_run(choice.tuned(s, origin.shape, origin.folder), s), ragged=meta.conversations)
+    ragged = s._sides == 2 or any(loader.describe(name).conversations for name in (s.dataset, *listed(s.more_val)))
+    return replace(origin, shape=for_run(choice.tuned(s, origin.shape, origin.folder), s), ragged=ragged)
 
 
 def _may_continue(s: Settings, given: dict[str, Any]) -> bool:

@@ -15,7 +15,16 @@ from runs.run import Run, rows_in_epochs
 from stream import Engine
 
 _OF_ONE_COMMAND = ("out_dir", "init_from", "overwrite", "dry_run", "eval_only", "machine")
-_FIXED_FOR_A_RUN = ("random_init", "freeze", "lora_rank", "lora_alpha", "lora_targets")
+_FIXED_FOR_A_RUN = (
+    "random_init",
+    "freeze",
+    "lora_rank",
+    "lora_alpha",
+    "lora_targets",
+    "objective",
+    "teacher",
+    "teacher_top_k",
+)
 _FOLLOW_THE_MACHINE = ("device", "dtype", "compile")
 _MOST_COUNTED = 10**9
 

@@ -1,18 +1,27 @@
 """All that a run in progress consists of."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 import hub
 import model
 from configure.needs import _padding
 from configure.settings import Settings
 from data.loader import Rows, Split
+from engine._weighing import StepObjective
 from formats.arrangement import PLAIN, Arrangement
+from layers import _heads
 from layers.costs import Load
+from layers.objectives import OBJECTIVES, Tokens
 from layers.unit import costs_of
+from ranks import Ranks
 from runs.outdir import OutDir, Progress
 from stream import Batch, Engine
 
@@ -31,6 +40,7 @@ class Run:
     record: dict[str, Any] = field(default_factory=dict)  # the settings and the data, as a checkpoint records them
     arrangement: Arrangement = PLAIN  # of the tensors in a checkpoint's files
     most_tokens: float = math.inf  # in the largest step that would fit
+    more_val: dict[str, Split] = field(default_factory=dict)  # by their folders' names
 
     @property
     def finished(self) -> bool:
@@ -38,21 +48,76 @@ class Run:
 
     @cached_property
     def _without_dropout(self) -> list[model.Unit]:
-        return model.units(replace(self.shape, dropout=0.0)) if self.s.dropout else self.engine.units
+        return _units(replace(self.shape, dropout=0.0))
 
     def val_loss(self, val: Split) -> float:
         """On the same rows each time."""
-        return self.mean_loss(val, first=0, n=min(len(val), self.s.eval_iters * self.s.batch_size), seed=0)
+        return self._evaluate(val, *_evaluated_rows(self.s, val))["loss"]
+
+    def validation(self, val: Split) -> dict[str, float]:
+        """An evaluation's figures for the log."""
+        figures = {f"val_{name}": value for name, value in self._evaluate(val, *_evaluated_rows(self.s, val)).items()}
+        return figures | {f"val_loss_{name}": self.val_loss(split) for name, split in self.more_val.items()}
 
     def mean_loss(self, data: Split, first: int, n: int, seed: int) -> float:
         """Over n rows, with no dropout and no update."""
-        at_once = self.s.rows * min(2, self.shape.n_layer)  # a pass keeps no inputs, so it has room for more
-        loss, targets = 0.0, 0
-        for done in range(0, n, at_once):
-            rows = data.take(first + done, min(at_once, n - done), seed)
-            loss += self.engine.loss(micro_batches(self.s, self.shape, self.engine, data, rows), self._without_dropout)
-            targets += rows.targets
-        return loss / targets
+        return self._evaluate(data, first, n, seed)["loss"]
+
+    def _evaluate(self, data: Split, first: int, n: int, seed: int) -> dict[str, float]:
+        """By the objective; or by cross-entropy, if that needs pairs and the data has none."""
+        s, engine, units = self.s, self.engine, self._without_dropout
+        at_once = s.rows * min(2, self.shape.n_layer)  # a pass keeps no inputs, so it has room for more
+        function = OBJECTIVES[s.objective].function if data._sides == s._sides else None
+        loss, seen, losses = 0.0, Rows([], s.block_size), []
+        for rows in _in_passes(data, first, n, seed, at_once):
+            batches = micro_batches(s, self.shape, engine, data, rows)
+            if function:
+                head = _heads.head(units[-1], _heads.token_losses, self.shape)
+                losses += _by_row(engine.device.ranks, rows, batches, iter(engine._per_token(batches, head, units)))
+            else:
+                loss += engine.loss(batches, [*units[:-1], engine.units[-1]] if s.teacher else units)
+            seen.rows.extend(rows.rows)
+        if not function:
+            return {"loss": loss / seen.targets}
+        value, figures = function(Tokens(_table(losses), *_trained_and_reference(data, seen)), s)
+        return {name: float(it) for name, it in ({"loss": value} | figures).items()}
+
+
+def _evaluated_rows(s: Settings, val: Split) -> tuple[int, int, int]:
+    """As (first, n, seed)."""
+    return 0, min(len(val), s.eval_iters * s.batch_size), 0
+
+
+def _in_passes(data: Split, first: int, n: int, seed: int, at_once: int) -> Iterator[Rows]:
+    return (data.take(first + done, min(at_once, n - done), seed) for done in range(0, n, at_once))
+
+
+def _by_row(ranks: Ranks, rows: Rows, batches: list[Any], values: Iterator[Tensor]) -> list[np.ndarray]:
+    """Every rank's values for its micro-batches, as one array for each of `rows`."""
+    ours = {i: it[: len(rows.rows[i][0])].numpy() for batch in batches for i, it in zip(batch.rows, next(values))}
+    everyone = {i: it for theirs in ranks.agree(ours) for i, it in theirs.items()}
+    return [everyone[i] for i in range(len(rows.rows))]
+
+
+def _table(rows: list[np.ndarray], length: int = 0) -> Tensor:
+    """Padded with zeros, to `length` or to the longest."""
+    table = np.zeros((len(rows), length or max(map(len, rows)), *rows[0].shape[1:]), np.float32)
+    for place, row in zip(table, rows):
+        place[: len(row)] = row
+    return torch.from_numpy(table)
+
+
+def _trained_and_reference(data: Split, rows: Rows) -> tuple[Tensor, Tensor]:
+    trained = _table([y >= 0 for _, y in rows.rows])
+    return trained, _table([data.scores[row][:, 0] for row in rows.rows]) if data.scores else torch.zeros_like(trained)
+
+
+def _step_objective(s: Settings, shape: model.GPT, data: Split, rows: Rows, batches: list[Any]) -> dict[str, Any]:
+    """What `Engine.step` needs for an objective that is no sum over the tokens."""
+    if not (function := OBJECTIVES[s.objective].function):
+        return {}
+    head, places = _heads.head(_units(shape)[-1], _heads.token_losses, shape), [torch.tensor(b.rows) for b in batches]
+    return {"objective": StepObjective(lambda t: function(t, s), head, *_trained_and_reference(data, rows), places)}
 
 
 def rows_in_epochs(epochs: float, data: Split) -> int:
@@ -70,7 +135,12 @@ def rows_in_step(s: Settings, data: Split, first_row: int) -> int:
 def micro_batches(s: Settings, shape: model.GPT, engine: Engine, data: Split, rows: Rows) -> list[Batch]:
     """This rank's part of `rows`."""
     ranks = engine.device.ranks
-    return rows.batches(s.batch_size, ranks.rank, ranks.size, *_padding(s, shape, data.ragged))
+    batches: list[Any] = rows.batches(
+        data._sides * s.batch_size, ranks.rank, ranks.size, *_padding(s, shape, data.ragged)
+    )
+    for batch in batches if s.teacher and data.scores else ():
+        batch.side = {"teacher": _table([data.scores[rows.rows[i]] for i in batch.rows], batch.x.size(1))}
+    return batches
 
 
 _units = cache(model.units)

@@ -25,10 +25,18 @@ def revive_stop_tokens(source: Folder, states: States, stops: list[int], data_fi
     """Says what it has done, or what it could not do."""
     names = source.shape.parts.tables if isinstance(source.shape, Bridged) else _TABLES
     tables = {name: state for name in names for state in states.values() if name in state.unit.shapes}
-    predicting = next(iter(tables))
+    predicting = next(iter(tables), "")
     size = source.shape.vocab_size
     added = {t["id"]: t["content"] for t in json.loads(data_files.get("tokenizer.json", "{}")).get("added_tokens", ())}
     seldom_used = sorted({*sorted(i for i in added if i < size)[:_MOST_COMPARED], *range(max(0, size - 32), size)})
+
+    known = json.loads(source.files.get("tokenizer.json", "{}")).get("added_tokens")
+    new = [added[i] for i in added.keys() - {t["id"] for t in known} - {*stops}] if known is not None else []
+    if new and not all(state.train for state in tables.values()):
+        yield (
+            f"warning: the data's tokenizer has tokens that {source.name}'s lacks, such as {min(new)}, and their rows "
+            "are frozen, so the model cannot learn them. Train in full, or prepare the data with the model's tokenizer"
+        )
 
     def untrained(token: int) -> bool:
         others = np.stack([source.row(predicting, other) for other in seldom_used if other != token])

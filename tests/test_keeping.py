@@ -131,7 +131,8 @@ LAYERS = [
     "configure.options ranks hub model",
     "zoo families configure.forks configure.rates configure._cards configure.settings device replay",
     "disk state",
-    "cpu_adam formats checkpoint configure.needs configure._predictor configure.advice configure.plan",
+    "cpu_adam formats checkpoint configure._objective "
+    "configure.needs configure._predictor configure.advice configure.plan",
     "engine stream data",
     "runs saves resident",
     "startup report",

@@ -331,3 +331,10 @@ def test_the_desktop_config_is_predicted_to_be_fast(words, least):
 def test_the_plan_says_whether_a_quantised_release_would_fit(host, verdict):
     with pytest.raises(Refusal, match=f"A release in {verdict}"):
         plan_for("Qwen/Qwen3-30B-A3B", *flags(gpu_memory_gb=24, host_memory_gb=host))
+
+
+def test_an_evaluation_leaves_all_the_weights_that_fit_on_the_device():
+    plan, *_ = plan_for(
+        "openai/gpt-oss-20b", "--machine=RTX4090", "--host_memory_gb=32", "--lora_rank=0", "--eval_only"
+    )
+    assert plan.device["frozen weights"] == plan.host["weights"] < 14e9

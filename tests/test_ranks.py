@@ -23,7 +23,7 @@ RUN = dict(gradient_accumulation_steps=3, dropout=0.1, grad_clip=0.2, block_size
 
 def torchrun(n, **settings):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={n}"]
-    code, out, err = finish(start("train.py", *flags(**SMALL | settings, dataset=CHATS), launcher=launcher))
+    code, out, err = finish(start("train.py", *flags(**SMALL | dict(dataset=CHATS) | settings), launcher=launcher))
     assert code == 0, err
     return out
 

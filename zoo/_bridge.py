@@ -26,10 +26,6 @@ class Bridged(GPT):
     def parts(self) -> Any:
         return _parts(self.config)
 
-    @property
-    def length_multiple(self) -> int:  # type: ignore[override]
-        return self.parts.length_multiple
-
     def embed(self, w: Weights, tokens: Tensor, notes: Notes) -> Tensor:
         return self.parts.embed(w, tokens)
 

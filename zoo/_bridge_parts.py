@@ -130,8 +130,6 @@ class Parts:
         self._outer = {name: t for name, t in stored(self._body).items() if not name.startswith(f"{self._list}.")}
         self._on, self._constants = cache(self._body_on), cache(self._constants_on)
         self.vectors = {name: t.detach().flatten() for name, t in stored(whole).items() if not t.is_meta}
-        chunk = next((n for key, n in self.settings.items() if key.endswith("chunk_size") and n), 8)
-        self.length_multiple = chunk if 8 < chunk <= 256 else 8
         self._find_ends(whole, text, *self._find_blocks())
 
     def _body_on(self, device: torch.device) -> nn.Module:
@@ -210,8 +208,9 @@ class Parts:
         for operations, (first, *_) in templates.items():
             with refusing(f"layer {first} ({type(self._layers[first]).__name__})"):
                 template = partial(_block, _Kind(self, first, self._layers[first], routes="topk" in operations))
+            compilable = "cumsum" not in operations  # a scan in chunks takes the compiler a quarter of an hour
             for i in templates[operations]:
-                self.blocks[i] = replace(self.blocks[i], template=template)
+                self.blocks[i] = replace(self.blocks[i], template=template, compilable=compilable)
         return after, type(output)
 
     def _add_block(self, i: int, x: Tensor, arguments: tuple) -> str:

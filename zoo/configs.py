@@ -39,7 +39,7 @@ _ROPE_KEYS = {
     "llama3": LLAMA3,
     "yarn": (
         *("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate"),
-        *("attention_factor", "mscale", "mscale_all_dim"),
+        *("attention_factor", "mscale", "mscale_all_dim", "attn_factor"),
     ),
 }
 

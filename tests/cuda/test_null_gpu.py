@@ -1,6 +1,7 @@
 """The real CUDA path, on the null GPU. `make cuda-check` runs these; each run is a process of its own."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -147,7 +148,7 @@ def test_a_frozen_tensor_costs_no_product_and_backward_stops_at_the_lowest_that_
 
 def test_no_config_is_left_out():
     configs = {path.stem for path in ROOT.glob("configure/*.py") if "\nout_dir" in path.read_text()}
-    assert configs == {*CARDS, "finetune"}
+    assert configs == {*CARDS, "finetune", "chat", "dpo", "distill"}
 
 
 @pytest.mark.oldest
@@ -277,3 +278,17 @@ def test_bridged_models_stay_within_their_plans(name):
     figures = probe(*shape, *words, conversations(scale=8), gb=141)
     print(f"{name}: peak {figures['peak'] / 1e9:.1f} GB, planned {figures['planned'] / 1e9:.1f} GB")
     assert not faults(figures) and figures["graphs"]
+
+
+@pytest.mark.parametrize("objective", only(["dpo", "distill"], "dpo"))
+def test_an_objective_adds_no_sync_and_no_graph(objective):
+    """A reference or a teacher scores first. No value is right here, so its scores are all zero."""
+    words = [*SMALL, *flags(objective=objective, n_layer=1, block_size=512, max_iters=8, recompute="all")]
+    conversations()
+    if objective == "dpo":
+        sides = [json.loads(line)["messages"] for line in Path("chats.jsonl").read_text().splitlines()]
+        Path("pairs.jsonl").write_text("".join(json.dumps(dict(chosen=a, rejected=b)) for a, b in pairwise(sides)))
+        prepare.main(["pairs.jsonl", "--pairs", "--out=chats", "--tokenizer=chats/tokenizer"])
+    else:
+        words.append(f"--teacher={ROOT / 'tests/stored/format1/checkpoint'}")
+    assert not faults(probe(*words, "--dataset=chats"))

@@ -1,0 +1,71 @@
+"""Draws the losses and the learning rate of one run or several, from their logs. A run may still be going."""
+
+import contextlib
+import json
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+if not __package__:  # run as a script: the project's root is what imports start from
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from configure.options import option, parse
+from refusal import Refusal, run_command
+
+_Curves = dict[str, dict[int, float]]  # each figure's values, by step
+
+
+@dataclass(frozen=True)
+class _Options:
+    """usage: python runs/plot.py OUT_DIR... [--out=FILE]"""
+
+    out: str | None = option(None, "the picture: a .png, .svg or .pdf (default: plot.png in the first OUT_DIR)")
+
+
+def _curves(out_dir: Path) -> _Curves:
+    path, curves = out_dir / "log.jsonl", defaultdict[str, dict[int, float]](dict)
+    if not path.is_file():
+        raise Refusal(f"there is no {path}; name a run's out_dir")
+    for line in path.read_bytes().splitlines():
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # a line may be torn
+            row = json.loads(line)
+            for name, value in row.items():
+                if (name in ("loss", "lr") or name.startswith("val_loss")) and value is not None:
+                    curves[name][int(row["iter"])] = float(value)
+    return curves
+
+
+def _draw(runs: dict[str, _Curves], out: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise Refusal("drawing needs matplotlib: pip install matplotlib") from None
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    losses, rates = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    for i, (run, curves) in enumerate(runs.items()):
+        rates.plot(*zip(*curves.pop("lr", {}).items()), color=f"C{i}")
+        for j, (name, values) in enumerate(sorted(curves.items())):
+            style = {"alpha": 0.45} if name == "loss" else {"marker": "os^vD"[(j - 1) % 5], "markersize": 5}
+            label = f"{run}: {name}" if len(runs) > 1 else name
+            losses.plot(*zip(*values.items()), color=f"C{i if len(runs) > 1 else j}", label=label, **style)
+    losses.set(ylabel="loss", title=", ".join(runs))
+    rates.set(xlabel="step", ylabel="learning rate", ylim=0)
+    if losses.lines:
+        losses.legend()
+    try:
+        figure.savefig(out, dpi=120)
+    except ValueError as error:
+        raise Refusal(f"{out}: {error}") from None
+
+
+def main(argv: list[str]) -> None:
+    given = list(parse(_Options, argv))
+    out_dirs = [Path(word).expanduser() for key, word in given if not key] or [Path("out")]
+    out = Path(dict(given).get("out") or out_dirs[0] / "plot.png").expanduser()
+    _draw({str(out_dir): _curves(out_dir) for out_dir in out_dirs}, out)
+    print(f"wrote {out}")
+
+
+if __name__ == "__main__":
+    run_command(main)

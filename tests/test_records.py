@@ -1,0 +1,377 @@
+"""All that a record holds is trained on, counted in the summary, or the reason for a refusal."""
+
+import copy
+import datetime
+import itertools
+import json
+import random
+import re
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tokenizers
+from helpers import run
+from test_chat import PUBLISHED, TOOLS, codec_for, random_conversation, trained_texts, turn
+from test_prepare import prepared
+from test_pretrained import edit_config
+from test_zoo import make
+
+import sample
+from data import loader, records, tokenizer
+from data.chat import Chat
+from refusal import Refusal
+
+STYLES = ["qwen3", "gptoss", "mistral_medium_3_5", "llama3_1", "glm4moe", "smollm2"]
+ASK, DONE = turn("user", "When?"), turn("assistant", "Soon.")
+CALL = {"name": "tide", "arguments": {"quay": "Sligo"}}
+CALLING, RESULT = turn("assistant", None, tool_calls=[CALL]), turn("tool", "noon")
+PARTS = (  # takes reasoning as a part, and ids of nine characters
+    "{% for m in messages %}[TURN]{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{{ '[MUSE]' + p.thinking + '[/MUSE]' if p.type == 'thinking' else p.text }}{% endfor %}{% endif %}"
+    "{% for c in m.tool_calls or [] %}{{ raise_exception('bad id') if c.id | length != 9 }}{{ c.function | tojson }}"
+    "{% endfor %}</s>{% endfor %}{{ '[TURN]' if add_generation_prompt }}"
+)
+
+
+@pytest.fixture
+def prepare_with(capsys):
+    """Returns all the rows as text with the trained parts in [[ ]], and the summary's lines of counts."""
+
+    def prepare_with(style, content, *words, name="in.jsonl"):
+        codec = codec_for(PARTS if style == "parts" else (PUBLISHED / f"{style}.jinja").read_text())
+        codec.save_pretrained("codec")
+        ids, mask = prepared(content, name, *words, tokenizer="codec")
+        runs = itertools.groupby(zip(ids, mask), key=lambda pair: pair[1])
+        text = "".join(("[[{}]]" if on else "{}").format(codec.decode([i for i, _ in run])) for on, run in runs)
+        return text, capsys.readouterr().out.partition("the first conversation")[0]
+
+    return prepare_with
+
+
+def chat(*messages, **more):
+    return [{"messages": list(messages), **more}]
+
+
+def part(kind, **fields):
+    return {"type": kind, **fields}
+
+
+THOUGHT = turn("assistant", "Soon.", reasoning="Hm.")
+LOOP = [ASK, CALLING | {"reasoning": "Hm."}, RESULT, DONE]
+SAME = {  # a clean conversation, and other ways to write it
+    "Anthropic's": (
+        LOOP,
+        [
+            ASK,
+            turn(
+                "assistant",
+                [
+                    part("thinking", thinking="Hm.", signature="x"),
+                    part("tool_use", id="t", name="tide", input=CALL["arguments"]),
+                ],
+            ),
+            turn("user", [part("tool_result", tool_use_id="t", content=[part("text", text="noon")])]),
+            DONE,
+        ],
+    ),
+    "OpenAI's items": (
+        LOOP,
+        [
+            turn("user", [part("input_text", text="When?")]),
+            part("reasoning", summary=[part("summary_text", text="Hm.")]),
+            part("function_call", call_id="c", name="tide", arguments=json.dumps(CALL["arguments"])),
+            part("function_call_output", call_id="c", output="noon"),
+            turn("assistant", [part("output_text", text="Soon.", annotations=[])]),
+        ],
+    ),
+    "roles": (
+        LOOP,
+        [ASK, turn("tool_call", f"<think>Hm.</think>{json.dumps(CALL)}"), turn("environment", "noon"), DONE],
+    ),
+    "args": ([ASK, CALLING], [ASK, turn("assistant", "", tool_calls=[{"name": "tide", "args": CALL["arguments"]}])]),
+    "a call as a part": ([ASK, CALLING], [ASK, turn("assistant", [part("tool_call", value=json.dumps(CALL))])]),
+    "channels": ([ASK, THOUGHT], [ASK, turn("assistant", "Hm.", channel="analysis"), DONE | {"channel": "final"}]),
+    "only the closing tag": ([ASK, THOUGHT], [ASK, turn("assistant", "Hm.\n</think>\n\nSoon.")]),
+    "a switch": ([ASK, THOUGHT], [ASK, turn("assistant", "<think>Hm.</think>Soon.", reasoning="on")]),
+    "a number": ([ASK, turn("assistant", "12")], [ASK, turn("assistant", 12)]),
+    "results out of order": (
+        [ASK, turn("assistant", "", tool_calls=[CALL, CALL]), RESULT, turn("tool", "dusk"), DONE],
+        [
+            ASK,
+            turn("assistant", "", tool_calls=[CALL | {"id": "a"}, CALL | {"id": "b"}]),
+            turn("tool", "dusk", tool_call_id="b"),
+            RESULT | {"tool_call_id": "a"},
+            DONE,
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SAME)
+def test_other_spellings_give_the_clean_result(case, prepare_with):
+    clean, other = (prepare_with("qwen3", chat(*messages))[0] for messages in SAME[case])
+    assert other == clean and "[[" in clean
+
+
+SCHEMA = TOOLS[0]["function"]["parameters"]
+BARE = [{"name": "tide", "description": "d", "parameters": {"quay": {"type": "str"}}}]
+
+
+@pytest.mark.parametrize(
+    ("style", "content", "in_the_rows", "in_the_summary"),
+    [
+        ("qwen3", [dict(input=[ASK], output="Soon.", reasoning="off")], "[[Soon.", "records: reasoning"),
+        ("qwen3", chat(ASK, turn("assistant", ""), ASK, DONE), "assistant\n<|im_end|>", "an empty reply"),
+        ("qwen3", [dict(prompt="", completion="A"), *chat(ASK, DONE)], "[[Soon.", "skipped 1: no prompt"),
+        ("qwen3", chat(ASK, turn("assistant", "x.split('</think>')")), "[[x.split('</think>')", "taken for text"),
+        ("qwen3", chat(ASK, DONE, DONE), "[[Soon.", "replies in a row"),
+        ("qwen3", [dict(query="When?", answers=json.dumps([CALL]), tools=TOOLS)], "[[<tool_call>", "nothing was"),
+        ("qwen3", chat(ASK, CALLING, turn("tool", "<tool_response>x</tool_response>"), DONE), "", "already formatted"),
+        (
+            "qwen3",
+            chat(ASK, turn("assistant", "", tool_calls=[dict(name="f", arguments={"a": None})])),
+            "",
+            "null argument",
+        ),
+        (
+            "qwen3",
+            chat(ASK, turn("assistant", "", tool_calls=[dict(name="f", arguments={"</s>": 1})])),
+            "",
+            "spell a special",
+        ),
+        ("qwen3", chat(ASK, DONE, ASK | {"content": "Bye."}), "[[Soon.", "a user message that"),
+        ("qwen3", chat(ASK, DONE, id=1, weight=1, split="train", loss=0.4), "[[Soon.", "records: loss"),
+        ("smollm2", chat(ASK, THOUGHT), "[[<think>\nHm.", "has no place"),
+        ("parts", chat(ASK, THOUGHT), "[[[MUSE]Hm.[/MUSE]Soon.", "nothing was"),
+        ("parts", chat(ASK, turn("assistant", "", tool_calls=[CALL | {"id": "x" * 30}])), "Sligo", "are replaced"),
+        ("gptoss", chat(ASK, CALLING | dict(content="Wait.", reasoning="Hm.")), "Hm.", "so they are left out"),
+        ("gptoss", chat(ASK, CALLING, turn("tool", {"at": "noon"}), DONE), '{"at": "noon"}', "today's date"),
+        ("gptoss", chat(ASK, DONE, tools=[dict(name="f", description="d", input_schema=SCHEMA)]), "quay: string", ""),
+        ("gptoss", chat(ASK, DONE, tools=BARE), "", "parameters in them"),
+        ("gptoss", chat(ASK, DONE, chat_template_kwargs={"reasoning_effort": "high"}), "Reasoning: high", ""),
+    ],
+    ids=lambda value: re.sub(r"\W+", " ", value) if isinstance(value, str) else "",
+)
+def test_it_is_right_or_counted(style, content, in_the_rows, in_the_summary, prepare_with):
+    text, summary = prepare_with(style, content)
+    assert in_the_rows in text and in_the_summary in summary
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (chat(ASK, turn("assistant", [part("text", text="A", train=False)])), "a part's train looks like a loss flag"),
+        (chat(ASK, DONE | {"loss_mask": [0, 1]}), "loss_mask looks like a loss flag"),
+        (chat(ASK, DONE, weight=0), "weight looks like a loss flag"),
+        (chat(ASK, DONE | {"toolCalls": [CALL]}), "toolcalls looks like a tool call"),
+        (chat(ASK, turn("assistant", "", tool_calls=[{"name": "tide", "quay": "Sligo"}])), "no arguments, as quay"),
+        ([dict(prompt="When?", text="Soon.")], "prompt beside its text"),
+        ([dict(text="Soon.", dialog=[ASK, DONE])], "dialog beside its text"),
+        (chat(ASK, DONE, meta=nested(70)), "nested more than 64 deep"),
+        (chat(ASK, turn("assistant", "", tool_calls=json.dumps(nested(70)))), "nested more than 64 deep"),
+    ],
+    ids=range(9),
+)
+def test_what_is_unread_and_would_change_the_training_is_refused(content, message, prepare_with):
+    with pytest.raises(Refusal, match=f"in.jsonl:1: .*{message}"):
+        prepare_with("qwen3", content)
+
+
+def test_a_stray_quotation_mark_in_a_tsv_is_named(prepare_with):
+    with pytest.raises(Refusal, match="in.tsv:2: a quotation mark"):
+        prepare_with("qwen3", 'prompt\tcompletion\nA\t"so\nB\tC\nD\t3"\n', name="in.tsv")
+    assert "one\ntwo" in prepare_with("qwen3", 'prompt\tcompletion\nA\t"one\ntwo"\n', name="in.tsv")[0]
+
+
+def test_arrows_json_columns_are_decoded(prepare_with):
+    as_json = pyarrow.array([[json.dumps(message) for message in LOOP]]).cast(pyarrow.list_(pyarrow.json_()))
+    pyarrow.parquet.write_table(pyarrow.table({"messages": as_json}), "table")
+    assert prepare_with("qwen3", Path("table").read_bytes())[0] == prepare_with("qwen3", chat(*LOOP))[0]
+
+
+@pytest.mark.parametrize(
+    "record", [{"dialog": [{"human": "When?", "bot": "Soon."}]}, {"frage": "When?", "antwort": "Soon."}]
+)
+def test_the_converter_in_a_refusal_leads_to_the_clean_result(record, prepare_with):
+    expected = prepare_with("qwen3", chat(ASK, DONE))[0]
+    with pytest.raises(Refusal, match="--convert=FILE.py") as refusal:
+        prepare_with("qwen3", [record])
+    Path("mine.py").write_text(str(refusal.value).partition("begin as:\n")[2])
+    assert prepare_with("qwen3", [record], "--convert=mine.py")[0] == expected
+
+
+def test_a_converter_may_skip_and_its_faults_are_named(prepare_with):
+    Path("mine.py").write_text(
+        "def convert(r):\n    return [None, {'prompt': r['q'], 'completion': 'A'}, r][int(r['n'])]\n"
+    )
+    assert "skipped 1: the converter" in prepare_with("qwen3", "q;n\nQ;0\nQ;1\n", "--convert=mine.py", name="in.csv")[1]
+    before = Path("set/train.bin").read_bytes()
+    for n, message in (
+        (2, "in what mine.py returned, a record has"),
+        (3, "the converter failed at mine.py:2: IndexError"),
+    ):
+        with pytest.raises(Refusal, match=f"in.jsonl:2: {message}"):
+            prepare_with("qwen3", [dict(q="Q", n=1), dict(q="Q", n=n)], "--convert=mine.py")
+    assert Path("set/train.bin").read_bytes() == before
+
+
+FULL = dict(
+    system="@",
+    tools=[
+        dict(
+            name="f@",
+            description="@",
+            parameters=dict(type="object", properties={"p@": dict(type="string", description="@")}),
+        )
+    ],
+    messages=[
+        turn("user", [part("text", text="@"), part("text", text="@")]),
+        turn("assistant", "@", reasoning="@", weight=0),
+        turn("user", "@"),
+        turn(
+            "assistant",
+            [part("thinking", thinking="@")],
+            tool_calls=[dict(function=dict(name="f@", arguments={"p@": ["@"]}))],
+        ),
+        turn("tool", "@", name="f@"),
+        turn("assistant", "@", reasoning_content="@"),
+        turn("user", "@"),
+    ],
+)
+COUNTED_AS = {  # what the summary says where a marker under these keys is not written
+    "tools": "schemas",
+    "reasoning": "have reasoning",
+    "thinking": "have reasoning",
+    "tool_calls": "a tool call with parts",
+    "name": "a tool message's name",
+    "system": "a system message",
+    "messages": "message that|a reply that",
+}
+
+
+def marked(value, path, chance, markers):
+    """Each @ becomes a marker of its own, and objects gain unknown keys that hold more."""
+    if isinstance(value, list):
+        return [marked(it, path, chance, markers) for it in value]
+    if isinstance(value, dict):
+        odd = chance.choice(["@", ["@"], {"deep": "@"}])
+        value = value | (
+            {f"odd{len(markers)}x": odd} if chance.random() < 0.4 and not re.search("properties|odd", path) else {}
+        )
+        return {
+            marked(key, path, chance, markers): marked(it, f"{path}/{key}", chance, markers)
+            for key, it in value.items()
+        }
+    if isinstance(value, str) and "@" in value:
+        markers[marker := f"m{len(markers)}z"] = path
+        return value.replace("@", marker)
+    return value
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_marker_at_any_place_is_in_the_tokens_or_the_summary(style, seed, prepare_with):
+    chance, markers, record = random.Random(f"{style}{seed}"), {}, copy.deepcopy(FULL)
+    if seed % 2:
+        del record["messages"][3:5]
+    try:
+        text, summary = prepare_with(style, [marked(record, "", chance, markers)])
+    except Refusal as refusal:
+        assert style == "smollm2" and "cannot write tool calls" in str(refusal)
+        return
+    for marker, path in markers.items():
+        words = [
+            *re.findall(r"odd\d+x", path),
+            next(words for key, words in COUNTED_AS.items() if key in f"{path} messages"),
+        ]
+        unknown = "odd" in path and not re.search("tools|arguments", path)
+        assert marker in text or re.search(words[0 if unknown else -1], summary), (path, summary)
+
+
+@pytest.mark.parametrize("style", ["mistral_medium_3_5", "qwen3_5_think", "gptoss"])
+def test_a_tool_loop_with_reasoning_is_trained_after_the_prompt_of_inference(style):
+    codec, field = (
+        codec_for((PUBLISHED / f"{style}.jinja").read_text()),
+        "thinking" if "oss" in style else "reasoning_content",
+    )
+    call = {"id": "123456789", "type": "function", "function": CALL}
+    given = [
+        ASK,
+        turn("assistant", "", tool_calls=[call], **{field: "Hm."}),
+        RESULT | {"tool_call_id": call["id"]},
+        DONE | {field: "So."},
+    ]
+    rows = Chat(codec).rows(records.recognise({"messages": given}), TOOLS).rows
+    switch = {"reasoning_effort": "high"} if "mistral" in style else {}
+    for i, (prompt, text) in zip((1, 3), trained_texts(codec, rows), strict=True):
+        assert prompt == codec.apply_chat_template(
+            given[:i], TOOLS, add_generation_prompt=True, return_dict=False, **switch
+        )
+        assert given[i][field] in text and ("[THINK]" in text) == ("mistral" in style)
+
+
+@pytest.mark.parametrize("style", ["qwen3", "gptoss", "glm4moe"])
+@pytest.mark.parametrize("turns", [3, 20])
+def test_one_row_has_every_reply_as_it_was_generated(style, turns, prepare_with):
+    record = chat(*random_conversation(random.Random(turns), turns, True, True), tools=TOOLS)
+    split, summary = prepare_with(style, record)
+    tokens = loader.Dataset("set").split("train", 10**6, 999).lengths + 1
+    text, _ = prepare_with(style, record, "--one_row")
+    (length,) = loader.Dataset("set").split("train", 10**6, 999).lengths + 1
+    assert re.findall(r"(?s)\[\[(.*?)\]\]", text) == re.findall(r"(?s)\[\[(.*?)\]\]", split)
+    words = re.findall(r"w\d+x", text)
+    assert len(words) == len({*words}) and {*words} == {*re.findall(r"w\d+x", split)}
+    assert f"cost {tokens.sum() - length:,} more tokens" in summary
+    assert style != "qwen3" or text.count("<|im_start|>") == text.count("<|im_end|>") + text.endswith("assistant\n")
+
+
+def test_the_day_and_other_variables_can_be_fixed_and_sampling_takes_them(prepare_with):
+    fixed = '--template_args={"today": "2020-02-29", "reasoning_effort": "low"}'
+    text, summary = prepare_with("gptoss", chat(ASK, DONE), fixed)
+    assert "2020-02-29" in text and "Reasoning: low" in text and "warning" not in summary
+    codec = tokenizer.load(tokenizer.fetch("codec"))
+    prompt = sample._prompt(sample.Options(chat=True, start="When?", template_args=fixed.partition("=")[2]), codec)
+    assert text.startswith(codec.decode(prompt) + "[[")
+    assert str(datetime.date.today()) in prepare_with("gptoss", chat(ASK, DONE))[0]
+    with pytest.raises(Refusal, match="--template_args must be JSON"):
+        prepare_with("gptoss", chat(ASK, DONE), "--template_args=high")
+
+
+def test_faults_of_tokenizers_and_configs(tokens, capsys):
+    Path("tekken").mkdir()
+    Path("tekken/tekken.json").write_text("{}")
+    with pytest.raises(Refusal, match="its tekken.json is not read"):
+        tokenizer.fetch("tekken")
+
+    make("ministral3")
+    rope = json.loads(Path("source/config.json").read_text())["rope_parameters"]
+    edit_config(rope_parameters=rope | {"attn_factor": 0.9})
+    codec = codec_for("")
+    codec.save_pretrained("source")
+    codec.add_tokens(["<ebb>"])
+    codec.save_pretrained("more")
+    prepared([{"text": "the <ebb> " * 9}], tokenizer="more")
+    run("set", init_from="source", lora_rank=2, max_iters=1, eval_iters=0)
+    err = capsys.readouterr().err
+    assert "attn_factor is ignored" in err and "such as <ebb>, and their rows are frozen" in err
+
+
+def test_an_old_mistral_tokenizer_splits_as_the_model_was_trained_to():
+    words = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "Te", *(f"w{i}" for i in range(100_000))]
+    table = tokenizers.Tokenizer(tokenizers.models.BPE({word: i for i, word in enumerate(words)}, [("T", "e")]))
+    steps = tokenizers.pre_tokenizers
+    table.pre_tokenizer = steps.Sequence(
+        [steps.Split(tokenizers.Regex(r"'T|\w+|."), "isolated"), steps.ByteLevel(False, use_regex=False)]
+    )
+    Path("old").mkdir()
+    table.save("old/tokenizer.json")
+    Path("old/tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    Path("old/config.json").write_text('{"model_type": "mistral", "transformers_version": "4.44.0"}')
+    assert words.index("Te") in prepared([{"text": "'Te"}], tokenizer="old")
+    assert words.index("Te") not in table.encode("'Te").ids
