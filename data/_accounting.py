@@ -65,7 +65,7 @@ def of_context(template: Template, messages: Messages, tools: list | None, row: 
             at = found
         if template.repeats(role):
             yield f"have a {role} message that the chat template writes twice"
-        if role == "tool" and message.get("name", "") not in row:
+        if role == "tool" and str(message.get("name", "")) not in row:
             yield f"have a tool message's name {_LEFT_OUT}"
         has_the_tools = role == "system" and tools and all(f'"{tool["function"]["name"]}"' in text for tool in tools)
         if has_the_tools or (

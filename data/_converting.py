@@ -1,5 +1,6 @@
 """The way in for any other shape of record: the user's own `convert(record)`."""
 
+import json
 import runpy
 import traceback
 from collections.abc import Callable
@@ -20,7 +21,12 @@ def load(path: str) -> Callable[[Any], Any]:
     convert = guarded(runpy.run_path, path).get("convert")
     if not callable(convert):
         raise Refusal(f"{path} defines no function convert(record)")
-    return lambda record: guarded(convert, record)
+
+    def as_plain_data(record: Any) -> Any:
+        text = json.dumps(convert(record), default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it))
+        return json.loads(text)
+
+    return lambda record: guarded(as_plain_data, record)
 
 
 def sketch(record: Any, pairs: bool) -> str:

@@ -57,6 +57,13 @@ def repeated(records: Iterator[Record], weight: float) -> Iterator[Record]:
     """In all, the whole number nearest to `weight` times theirs. Which come once more is drawn with a fixed seed."""
     chance, seen, extra = random.Random(0), 0, 0
     while block := list(itertools.islice(records, _DRAWN_AMONG if weight % 1 else 1)):
+        long = [it for it in block if it.rows[0][1] is None and len(it.rows[0][0]) > _LONG]
+        for record in long:  # of a long document, the fraction is its start
+            ids = record.rows[0][0]
+            yield from itertools.repeat(record, int(weight))
+            if part := round(weight % 1 * len(ids)):
+                yield record._replace(rows=[(ids[:part], None)])
+        block = [record for record in block if not any(record is it for it in long)]
         seen += len(block)
         drawn = chance.sample(range(len(block)), min(len(block), int(weight % 1 * seen + 0.5) - extra))
         extra += len(drawn)

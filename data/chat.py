@@ -103,6 +103,10 @@ class Chat:
                 warnings.add(f"have {CLOSE} within a line of a reply, where it is taken for text")
                 if CLOSE in self._template.source:  # which would cut the reply there
                     message["content"] = message["content"].replace(CLOSE, CLOSE[0] + _SPELT + CLOSE[1:])
+        thinks = any(self._template.reasoning_of(messages[i]) for i in trained)
+        if thinks and self._template.variables.get("enable_thinking") is False:
+            self._template.variables = self._template.variables | {"enable_thinking": True}
+            warnings.add("have reasoning, and so are written with thinking on, although enable_thinking is false")
         if trained[:1] == [0]:
             warnings.add("begin with a reply, which is context only, as no prompt precedes it")
             trained = trained[1:]

@@ -1,5 +1,6 @@
 """A user's files as a stream of values, each with its line: text in pieces, and records of JSON, Parquet or tables."""
 
+import contextlib
 import glob
 import gzip
 import io
@@ -223,16 +224,16 @@ def _json(path: Path, text: str, chunks: Iterator[str]) -> Iterator[tuple[int, A
 def _from_arrow(value: Any, kind: Any, inside_a_tool: bool = False) -> Any:
     """Decodes JSON columns. Arrow gives every tool and call the keys of all the others, as nulls, which are dropped."""
     if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
-        return json.loads(value)
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_from_arrow(part, kind.value_type, inside_a_tool) for part in value]
     if not isinstance(value, dict):
         return value
     kept = {key: part for key, part in value.items() if part is not None or not inside_a_tool}
-    tool_keys = ("tools", "functions", "arguments", "args")
-    return {
-        key: _from_arrow(part, kind.field(key).type, inside_a_tool or key in tool_keys) for key, part in kept.items()
-    }
+    tool_keys = ("tools", "functions", "arguments", "args", "parameters", "input")
+    kinds = {field.name: field.type for field in kind}
+    return {key: _from_arrow(part, kinds[key], inside_a_tool or key in tool_keys) for key, part in kept.items()}
 
 
 def _parquet(path: Path, file: Any) -> Iterator[tuple[int, Any]]:

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from data.template import CLOSE, OPEN, Messages, inline_reasoning
@@ -16,10 +18,13 @@ REASONING = ("reasoning_content", "reasoning", "thinking")
 _TRAIN_FLAGS = ("weight", "loss", "train", "training", "step_loss_mask")
 _MEDIA = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_SWITCHES = ("on", "off", "true", "false", "none", "low", "medium", "high")  # under a key for reasoning
+_SWITCH = re.compile("on|off|true|false|yes|no|(en|dis)abled|auto|none|minimal|low|medium|x?high")  # for reasoning
 _CALL_PARTS, _RESULT_PARTS = ("tool_use", "tool_call", "function_call"), ("tool_result", "function_call_output")
+_CALL_IDS = ("tool_use_id", "call_id")
+_OF_ANY_CALL = ("name", "id", "call_id", "type", "index", "status", "cache_control")
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "params")
-_FLAG = re.compile(r"(^|_)(loss|learn|train|trainable|weight|mask|masked|ignore)(_|$)")
+_FLAG = re.compile(r"loss|mask|(^|_)(learn|train|trainable|training|weight|ignore|skip)(_|$)")
+_RECORDS_FLAG = re.compile(r"^(weight|mask|loss_?masks?|train_on\w*|trainable)$")  # a record has much else beside
 _CALL = re.compile(r"^(tool|function)_?(call|use)s?$|^recipient$")
 _DEEPEST = 64  # objects and lists, one within another
 
@@ -28,6 +33,8 @@ class Fields:
     """An object's fields in any letter case. It knows which have been taken."""
 
     def __init__(self, record: dict[str, Any], unused: set[str], where: str = "") -> None:
+        # pandas writes a missing value as NaN.
+        record = {str(key): None if type(it) is float and math.isnan(it) else it for key, it in record.items()}
         self._values = {key.strip().lower(): value for key, value in record.items()}
         self._values |= {key: value for key, value in record.items() if key in self._values}
         self._unused, self._where = unused, where
@@ -50,7 +57,7 @@ class Fields:
     def take(self, *keys: str) -> Any:
         """The first of these that has a value."""
         for key in keys:
-            if self._values.get(key) not in (None, ""):
+            if self._values.get(key) not in (None, "", []):
                 self._unused.discard(self._where + key)
                 return self._values[key]
         return None
@@ -60,13 +67,13 @@ class Fields:
         for key in (key for key in self._values if self._where + key in self._unused):
             value = self._values[key]
             truths = {_TRUTH.get(str(it).lower()) for it in (value if isinstance(value, list) else [value])}
-            means_training = truths == {not re.search("mask|ignore|no_", key)}
-            is_flag = _FLAG.search(key) and None not in truths and not means_training
-            if is_flag or (calls and _CALL.match(key) and value != "all"):
-                what = "a loss flag" if is_flag else "a tool call"
-                raise Refusal(
-                    f"{self._where}{key} looks like {what}, and is not read; if it is none, --rename={key}:unused"
-                )
+            means_training = truths == {not re.search("(?<!loss)(?<!loss_)mask|ignore|skip|no_", key)}
+            unread = f"and is not read; if it is none, give --rename={key}:unused"
+            if (_FLAG if self._where else _RECORDS_FLAG).search(key) and None not in truths and not means_training:
+                more = f"; if it is false for what is not to be learnt, --rename={key}:train"
+                raise Refusal(f"{self._where}{key} looks like a loss flag, {unread}{more}")
+            if calls and _CALL.match(key) and re.search(r"[{(]|^functions\.", str(value)):
+                raise Refusal(f"{self._where}{key} looks like a tool call, {unread}")
 
 
 @contextlib.contextmanager
@@ -99,7 +106,7 @@ def read_turns(value: Any, role: str | None, unused: set[str]) -> Messages:
         raise Refusal(f"messages must be a list of objects with a role and content, not {str(value)[:40]!r}")
     messages: Messages = []
     for turn in turns:
-        if "role" not in turn and turn.get("type") in (*_CALL_PARTS, *_RESULT_PARTS, "reasoning"):  # OpenAI's items
+        if not turn.get("role") and turn.get("type") in (*_CALL_PARTS, *_RESULT_PARTS, "reasoning"):  # OpenAI's items
             turn = {"role": "user" if turn["type"] in _RESULT_PARTS else "assistant", "content": [turn]}
         with _reading(turn, unused, "a message's ") as fields:
             for message in _turn(fields, unused):
@@ -111,13 +118,13 @@ def read_turns(value: Any, role: str | None, unused: set[str]) -> Messages:
 def _join(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """Some producers give one reply's reasoning, words and calls as a message each."""
     alike = first["role"] == second["role"] == "assistant" and first.get("train") == second.get("train")
-    only_thought = "reasoning" in first and not first["content"] and "tool_calls" not in first
+    only_thought = not first["content"] and "tool_calls" not in first  # or nothing, if the thought was encrypted
     only_calls = "tool_calls" in second and not second["content"] and "reasoning" not in second
     if not (alike and (only_thought or only_calls)):
         return False
     first["content"] += second["content"]
     if "reasoning" in second:
-        first["reasoning"] += "\n\n" + second["reasoning"]
+        first["reasoning"] = "\n\n".join(filter(None, (first.get("reasoning"), second["reasoning"])))
     if "tool_calls" in second:
         first["tool_calls"] = [*first.get("tool_calls", ()), *second["tool_calls"]]
     return True
@@ -131,16 +138,21 @@ def _turn(turn: Fields, unused: set[str]) -> Messages:
     if not (calls or "content" in turn or "value" in turn or any(map(turn.peek, REASONING))):
         raise Refusal(f"a message has no content, only {turn.names}")
     message = new_message(role, None)
-    if message["role"] == "tool":
-        return [
-            _result(content, unused) | {key: value for key in ("name", "tool_call_id") if (value := turn.take(key))}
-        ]
+    kinds = [str(it.get("type")) for it in content if isinstance(it, dict)] if isinstance(content, list) else []
+    if message["role"] == "tool" and not {*kinds} & {*_RESULT_PARTS}:
+        known_by = {"name": turn.take("name", "tool_name"), "tool_call_id": turn.take("tool_call_id", *_CALL_IDS)}
+        return [_result(content, unused) | {key: value for key, value in known_by.items() if value}]
+    if message["role"] == "assistant" and any(
+        a in _RESULT_PARTS and b not in _RESULT_PARTS for a, b in pairwise(kinds)
+    ):
+        raise Refusal("a reply goes on after a tool's result, which must be a message of its own")
     if str(role).strip().lower() in _CALL_PARTS:
         thought, call = (isinstance(content, str) and inline_reasoning(content)) or ("", content)
-        calls, content = parsed(call, "a tool call") or [], thought
+        calls, content = parsed(call, "a tool call") or calls, thought
     parts = _parts(content, unused, is_reply=message["role"] == "assistant")
     message["content"] = "".join(parts["text"])
-    calls = [_call(call, unused) for call in (calls if isinstance(calls, list) else [calls])] + parts["calls"]
+    calls = [_call(call, unused) for call in (calls if isinstance(calls, list) else [calls])]
+    calls += [call for call in parts["calls"] if not (call["id"] and call in calls)]
     if message["role"] != "assistant":
         if calls:
             raise Refusal(f"a {message['role']} message has tool calls, which only the assistant can make")
@@ -148,7 +160,8 @@ def _turn(turn: Fields, unused: set[str]) -> Messages:
     if turn.peek("channel") in ("analysis", "final", "commentary") and turn.take("channel") == "analysis":
         parts["reasoning"].append(message["content"])
         message["content"] = ""
-    if re.search(f"\n{CLOSE}|{CLOSE}\n", message["content"]) and OPEN not in message["content"]:  # its prompt had that
+    thought, closed, _ = f"{message['content']}\n".partition(f"\n{CLOSE}\n")
+    if closed and OPEN not in thought and thought.count("```") % 2 == 0:  # the prompt had the opening tag
         message["content"] = f"{OPEN}\n{message['content']}"
     if reasoning := "".join(parts["reasoning"]) or _take_reasoning(turn, message):
         message["reasoning"] = reasoning
@@ -160,16 +173,20 @@ def _turn(turn: Fields, unused: set[str]) -> Messages:
 
 def _take_reasoning(fields: Fields, reply: dict[str, Any]) -> str:
     """From a field beside the reply. A switch such as "on" is none, and the reply's own block goes first."""
-    keys = [key for key in REASONING if str(fields.peek(key)).strip().lower() not in _SWITCHES]
+    keys = [key for key in REASONING if not _SWITCH.fullmatch(str(fields.peek(key)).strip().lower())]
     return "" if inline_reasoning(reply["content"]) else text_of(fields.take(*keys), "reasoning")
 
 
 def _parts(content: Any, unused: set[str], is_reply: bool = False) -> dict[str, list]:
     """Content, sorted into text, reasoning, calls and results."""
     found: dict[str, list] = {"text": [], "reasoning": [], "calls": [], "results": []}
+    if isinstance(content, list) and sum(isinstance(part, str) for part in content) > 1:
+        unused.add("the breaks in a list of texts, which are joined with nothing between them")
     part: Any
     for part in content if isinstance(content, list) else [str(content) if type(content) in (int, float) else content]:
-        kind = str(part.get("type", "text")) if isinstance(part, dict) and isinstance(content, list) else None
+        kind = None
+        if isinstance(part, dict) and isinstance(content, list):
+            kind = "thinking" if part.get("thought") is True else str(Fields(part, set()).peek("type") or "text")
         if kind in _CALL_PARTS:
             call = part.get("value") or part.get(kind)
             unused |= {f"a part's {key}" for key in part.keys() - {"type", "value", kind} if call and part[key]}
@@ -181,10 +198,7 @@ def _parts(content: Any, unused: set[str], is_reply: bool = False) -> dict[str, 
                 refuse_media(fields)
                 fields.take("type")
                 if kind in _RESULT_PARTS:
-                    result, id = (
-                        _result(fields.take("content", "output"), unused),
-                        fields.take("tool_use_id", "call_id"),
-                    )
+                    result, id = _result(fields.take("content", "output"), unused), fields.take(*_CALL_IDS)
                     found["results"].append(result | ({"tool_call_id": id} if id else {}))
                 elif kind in ("thinking", "reasoning", "redacted_thinking"):
                     thought = fields.take("thinking", "text", "content", "summary") if is_reply else None
@@ -199,11 +213,8 @@ def _parts(content: Any, unused: set[str], is_reply: bool = False) -> dict[str, 
 
 
 def _result(content: Any, unused: set[str]) -> dict[str, Any]:
-    kinds = (
-        {str(part.get("type")) if isinstance(part, dict) else "" for part in content}
-        if isinstance(content, list)
-        else {""}
-    )
+    parts = content if isinstance(content, list) else []
+    kinds = {str(part.get("type")) if isinstance(part, dict) else "" for part in parts}
     if content is None or isinstance(content, str) or (kinds and all(it.endswith(("text", *_MEDIA)) for it in kinds)):
         return new_message("tool", "".join(_parts(content, unused)["text"]))
     return new_message("tool", json.dumps(content, ensure_ascii=False, default=str)) | {"is_json": True}
@@ -240,12 +251,11 @@ def _call(call: Any, unused: set[str]) -> dict[str, Any]:
     beside = {key: value for key, value in call.items() if value is not function and key not in function}
     with _reading(beside | function, unused, "a call's ") as fields:
         name, id, _ = fields.take("name"), fields.take("call_id", "id"), fields.take("type")
-        arguments = parsed(fields.take(*_ARGUMENTS) or {}, "a tool call's arguments")
-        others = [
-            key for key, value in function.items() if value and key not in ("name", "id", "call_id", "type", "index")
-        ]
-        if others and not any(key in fields for key in _ARGUMENTS):
-            raise Refusal(f"the call of {name} would be trained with no arguments, as {others[0]} is not read")
+        arguments = parsed(fields.take(*filter(fields.peek, _ARGUMENTS)) or {}, "a tool call's arguments")
+        others = {key: it for key, it in (beside | function).items() if it and key.lower() not in _OF_ANY_CALL}
+        is_flat = not any(key in fields for key in _ARGUMENTS)
+        if not arguments and (lost := [key for key, it in others.items() if is_flat or isinstance(it, dict)]):
+            raise Refusal(f"the call of {name} would be trained with no arguments, as {lost[0]} is not read")
         fields._refuse_what_matters(calls=False)
     if not isinstance(arguments, dict):
         raise Refusal(f"a tool call's arguments must be an object, not {str(arguments)[:60]!r}")
@@ -269,7 +279,7 @@ def pair_calls_with_results(messages: Messages) -> set[str]:
             by_name = [i for i, call in waiting.items() if call["function"]["name"] == result.get("name")]
             if not waiting or ("tool_call_id" in result and not by_id):
                 warnings.add("have a tool message whose tool_call_id is none of the calls' before it")
-            i = next(iter(by_id or by_name or waiting), len(calls))
+            i = next(iter([i for i in by_id if i in by_name] or by_id or by_name or waiting), len(calls))
             answered.append((i, {"tool_call_id": waiting.pop(i)["id"]} | result if waiting else result))
         messages[place + 1 : end] = [result for _, result in sorted(answered, key=lambda pair: pair[0])]
         if answered and waiting:
@@ -279,6 +289,7 @@ def pair_calls_with_results(messages: Messages) -> set[str]:
 
 def tools_of(value: Any) -> list | None:
     tools = parsed(value, "tools") or []
+    text_of(json.dumps(tools, ensure_ascii=False, default=str), "tools")
     return [_tool(parsed(tool, "a tool")) for tool in (tools if isinstance(tools, list) else [tools])] or None
 
 

@@ -145,13 +145,22 @@ class _Reader:
             yield task
 
     def _is_header(self, names: list[str]) -> bool:
-        if self._convert or self._o.pairs:  # any names will do, once the right separator has parted them
-            return any(names) and (len(names) > 1 or not {*",;\t|"} & {*names[0]})
+        if self._convert:  # any names will do, once the right separator has parted them
+            return (
+                any(names)
+                and not any({*";\t|"} & {*name} for name in names)
+                and (len(names) > 1 or "," not in names[0])
+            )
+        if self._o.pairs:
+            renamed = records.renamed(dict.fromkeys(names), self._renames)
+            return any("rejected" in name.lower() for name in renamed) and len(names) > 1
         return records.names_a_shape(records.renamed(dict.fromkeys(names), self._renames), self._o.text_field)
 
     def _recognised(self, value: Any, unused: set[str]) -> Any:
         messages._refuse_depth(value)
         converts = self._convert and not isinstance(value, files.Piece)
+        if self._convert and not converts:
+            unused.add("--convert, as plain text has no records")
         if self._convert and converts and (value := self._convert(value)) is None:
             raise records._Unusable("the converter returned None")
         try:

@@ -1,12 +1,16 @@
 """Recognises a record by its fields, and makes it a document or a conversation. It notes each field that it leaves."""
 
 import contextlib
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from data.files import Piece
 from data.messages import (
+    _ARGUMENTS,
     Fields,
+    _function,
+    _parts,
     _take_reasoning,
     as_context,
     flag,
@@ -29,6 +33,8 @@ _SHAPES = {
 }
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")  # for records of none of those shapes
 _ANSWERS = ("completion", "output", "response", "answer", "solution")
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{(?=.*"(role|from)"\s*:)\s*"(role|from|content)".*\}\s*\]\s*', re.DOTALL)
+_HALVES = {*_QUESTIONS, *_ANSWERS} - {"input", "query"}  # those two often say where a document came from
 
 
 class _Unusable(Refusal):
@@ -79,10 +85,9 @@ def recognise(record: Any, text_field: str | None = None, unused: set[str] | Non
 
 def _refuse_conversation_as_document(record: dict[str, Any], text: str) -> None:
     for key, value in record.items():
-        is_half = (
-            key.strip().lower() in (*_QUESTIONS, *_ANSWERS) and isinstance(value, str) and value.strip() not in text
-        )
-        has_turns = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
+        is_half = str(key).strip().lower() in _HALVES and value not in (None, "") and str(value).strip() not in text
+        keys = value[0].keys() if isinstance(value, list) and value and isinstance(value[0], dict) else set()
+        has_turns = keys & {"role", "from"} and keys & {"content", "value"}
         if is_half or has_turns:
             raise Refusal(
                 f"the record has {key} beside its text, and would be trained as a document without it. If that is "
@@ -120,9 +125,10 @@ def _shapes(fields: Fields) -> list[tuple[str, ...]]:
     if shapes or fields.peek("text") is not None:
         return shapes
     question = next((key for key in _QUESTIONS if fields.peek(key) is not None), None)
-    answers = (*_ANSWERS, *["answers"] * bool(fields.peek("tools")))
+    answers = ("answers",) if fields.peek("tools") and not any(map(fields.peek, _ANSWERS)) else _ANSWERS
     shapes = [(question, answer) for answer in answers if question and fields.peek(answer) is not None]
-    return shapes or [keys for keys in _SHAPES.values() if "text" not in fields and all(key in fields for key in keys)]
+    with_nulls = (*_SHAPES.values(), ("question", "answer"))
+    return shapes or [keys for keys in with_nulls if "text" not in fields and all(key in fields for key in keys)]
 
 
 def _refuse_preferences(fields: Fields) -> None:
@@ -183,18 +189,23 @@ def _question_and_answer(question_key: str, answer_key: str, fields: Fields, unu
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise Refusal("history must be a list of [user, reply] pairs")
     earlier = [new_message(role, content) for pair in history for role, content in zip(("user", "assistant"), pair)]
-    question = [as_context(message) for message in read_turns(fields.take(question_key), "user", unused)]
-    more = [text_of(fields.take(key), key) for key in ("input", "context") if key != question_key]
+    question = [as_context(message) for message in read_turns(_as_turns(fields.take(question_key)), "user", unused)]
+    more = ["".join(_parts(fields.take(key), unused)["text"]) for key in ("input", "context") if key != question_key]
     if any(more):
         question[-1]["content"] = "\n".join(filter(None, (question[-1]["content"], *more)))
     if not earlier and not any(message["content"].strip() for message in question):
         raise _Unusable("no prompt")
-    answer = read_turns(_as_calls(fields.take(answer_key), fields), "assistant", unused)
+    answer = read_turns(_as_calls(_as_turns(fields.take(answer_key)), fields), "assistant", unused)
     if [as_context(message) for message in answer[: len(question)]] == question:  # it repeats the prompt
         answer = answer[len(question) :]
     if answer and "reasoning" not in answer[-1] and (reasoning := _take_reasoning(fields, answer[-1])):
         answer[-1]["reasoning"] = reasoning
     return earlier + question + answer
+
+
+def _as_turns(value: Any) -> Any:
+    """A table holds messages as JSON."""
+    return parsed(value, "messages") if isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value) else value
 
 
 def _as_calls(answer: Any, fields: Fields) -> Any:
@@ -203,6 +214,7 @@ def _as_calls(answer: Any, fields: Fields) -> Any:
     with contextlib.suppress(Refusal):
         calls = parsed(answer, "") if names else None
         calls = calls if isinstance(calls, list) else [calls]
-        if calls and all(isinstance(call, dict) and call.get("name") in names for call in calls):
+        functions = [_function(call, "") for call in calls]
+        if calls and all(it["name"] in names and it.keys() & {*_ARGUMENTS} for it in functions):
             return {"role": "assistant", "tool_calls": calls}
     return answer

@@ -127,11 +127,12 @@ class Template:
         message = dict(message)
         reasoning = message.pop("reasoning", None)
         inline = inline_reasoning(message["content"]) if message["role"] == "assistant" else None
-        if inline and not reasoning and self._reasoning_field:
+        field = self._reasoning_field or (self._field_beside_calls if "tool_calls" in message else None)
+        if inline and not reasoning and field:
             reasoning = inline[0].lstrip().removeprefix(OPEN).removesuffix(CLOSE).strip("\n")
             message["content"] = inline[1].lstrip("\n")
-        if reasoning and self._reasoning_field:
-            message[self._reasoning_field] = reasoning
+        if reasoning and field:
+            message[field] = reasoning
         elif reasoning:
             message["content"] = f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{message['content']}"
         return message
@@ -213,8 +214,13 @@ class Template:
         self._thinks_in_parts = True
         written = self._probe(_QUESTION, reply | {"thinking": MARK})
         self._thinks_in_parts = MARK in written and "type" not in written.replace(self._probe(_QUESTION), "")
-        with_calls = (field for field in _REASONING_FIELDS if MARK in self._probe(_QUESTION, _CALL | {field: MARK}))
-        return "thinking" if self._thinks_in_parts else next(with_calls, None)
+        return "thinking" if self._thinks_in_parts else None
+
+    @cached_property
+    def _field_beside_calls(self) -> str | None:
+        return next(
+            (field for field in _REASONING_FIELDS if MARK in self._probe(_QUESTION, _CALL | {field: MARK})), None
+        )
 
 
 @lru_cache(4)

@@ -276,6 +276,10 @@ SHAPES = [
         rejected={"from": "gpt", "value": "B"},
     ),
     dict(messages=[*ASK, GOOD], rejected_response="B"),
+    dict(messages=json.dumps(ASK), chosen=json.dumps([GOOD]), rejected="B", reasoning="A judge's note."),
+    dict(system="S", prompt="Q", messages=[*ASK, GOOD], chosen="A", rejected="B"),
+    dict(system="S", prompt="\n\nHuman: Q\n\nAssistant:", chosen=" A", rejected=" B"),
+    dict(prompt=ASK, chosen=[ASK[1], GOOD], rejected=[ASK[1], BAD]),
     dict(input=dict(messages=ASK), preferred_output=[GOOD], non_preferred_output=[BAD]),
 ]
 
@@ -298,7 +302,7 @@ def test_only_what_differs_is_trained_and_useless_pairs_are_counted(capsys):
     split = loader.Dataset("set").split("train", 128, 264)
     assert len(split) == 1 and "1 pairs are left out" in split.note
     assert json.loads(Path("set/meta.json").read_text())["format"] == 2
-    with pytest.raises(Refusal, match="in.jsonl:1: .*different prompts"):
+    with pytest.raises(Refusal, match="skipped 1: .*different prompts"):
         prepared(
             [dict(chosen=[*ASK, GOOD], rejected=[turn("user", "R"), BAD])], "in.jsonl", "--pairs", tokenizer=LETTERS
         )

@@ -95,6 +95,9 @@ SAME = {  # a clean conversation, and other ways to write it
     "channels": ([ASK, THOUGHT], [ASK, turn("assistant", "Hm.", channel="analysis"), DONE | {"channel": "final"}]),
     "only the closing tag": ([ASK, THOUGHT], [ASK, turn("assistant", "Hm.\n</think>\n\nSoon.")]),
     "a switch": ([ASK, THOUGHT], [ASK, turn("assistant", "<think>Hm.</think>Soon.", reasoning="on")]),
+    "NaN for nothing": ([ASK, CALLING], [ASK, CALLING | {"content": float("nan")}]),
+    "a role for calls": ([ASK, CALLING], [ASK, turn("tool_call", "", tool_calls=[CALL | {"status": "done"}])]),
+    "an encrypted thought": ([ASK, DONE], [ASK, part("reasoning", summary=[], encrypted_content="x"), DONE]),
     "a number": ([ASK, turn("assistant", "12")], [ASK, turn("assistant", 12)]),
     "results out of order": (
         [ASK, turn("assistant", "", tool_calls=[CALL, CALL]), RESULT, turn("tool", "dusk"), DONE],
@@ -143,6 +146,9 @@ BARE = [{"name": "tide", "description": "d", "parameters": {"quay": {"type": "st
         ),
         ("qwen3", chat(ASK, DONE, ASK | {"content": "Bye."}), "[[Soon.", "a user message that"),
         ("qwen3", chat(ASK, DONE, id=1, weight=1, split="train", loss=0.4), "[[Soon.", "records: loss"),
+        ("qwen3", chat(ASK, DONE, recipient="Bo", pii_masked=True, weight_kg=0), "[[Soon.", "records: pii_masked"),
+        ("qwen3", chat(ASK, turn("assistant", "It is </think>\nthere.")), "[[It is </think>", "taken for text"),
+        ("qwen3", chat(ASK, THOUGHT, chat_template_kwargs={"enable_thinking": False}), "[[<think>\nHm.", "thinking on"),
         ("smollm2", chat(ASK, THOUGHT), "[[<think>\nHm.", "has no place"),
         ("parts", chat(ASK, THOUGHT), "[[[MUSE]Hm.[/MUSE]Soon.", "nothing was"),
         ("parts", chat(ASK, turn("assistant", "", tool_calls=[CALL | {"id": "x" * 30}])), "Sligo", "are replaced"),
@@ -168,6 +174,7 @@ def nested(depth):
     [
         (chat(ASK, turn("assistant", [part("text", text="A", train=False)])), "a part's train looks like a loss flag"),
         (chat(ASK, DONE | {"loss_mask": [0, 1]}), "loss_mask looks like a loss flag"),
+        (chat(ASK, turn("assistant", [part("tool_result", content="x"), part("text", text="A")])), "goes on after"),
         (chat(ASK, DONE, weight=0), "weight looks like a loss flag"),
         (chat(ASK, DONE | {"toolCalls": [CALL]}), "toolcalls looks like a tool call"),
         (chat(ASK, turn("assistant", "", tool_calls=[{"name": "tide", "quay": "Sligo"}])), "no arguments, as quay"),
@@ -176,7 +183,7 @@ def nested(depth):
         (chat(ASK, DONE, meta=nested(70)), "nested more than 64 deep"),
         (chat(ASK, turn("assistant", "", tool_calls=json.dumps(nested(70)))), "nested more than 64 deep"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_unread_and_would_change_the_training_is_refused(content, message, prepare_with):
     with pytest.raises(Refusal, match=f"in.jsonl:1: .*{message}"):

@@ -174,3 +174,7 @@ def test_the_readme_has_todays_table_of_machines_and_is_short(capsys):
     bench.main(["machines"])
     readme = (ROOT / "README.md").read_text()
     assert capsys.readouterr().out in readme and len(readme.splitlines()) <= 150
+
+
+def test_a_fraction_of_one_long_document_is_its_start():
+    assert len(prepared(TEXT * 5, "in.txt", "--weights=1.4")) == round(1.4 * 5 * len(TEXT))
