@@ -44,6 +44,9 @@ def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iter
     """Allocate the host state and the device's buffers, and fill in the weights."""
     train, ranks = s.trains, device.ranks
     units = _objective.with_its_head(model.units(origin.shape), origin.shape, s, origin.shared)
+    plans = ranks.agree(plan)
+    if len({it.stay for it in plans}) > 1:  # what stays is not gathered, so it must be the same on every rank
+        plan = min(plans, key=lambda it: it.device_free or 0)
     threads = s.threads or max(1, machine.cores() // ranks.local_size)
     if not s.on_gpu:
         torch.set_num_threads(threads)

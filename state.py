@@ -85,12 +85,8 @@ class Planes(NamedTuple):
     def write(self, values: Tensor) -> None:
         """Set the weights from fp32."""
         bits = raw(values)
-        if self.weight.dtype == torch.float32:
-            raw(self.weight)[:] = bits
-        elif self.lo is None:  # with no low half to make up for it, a tie goes to even, as it does in torch
-            raw(self.weight)[:] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        else:
-            raw(self.weight)[:] = (bits + 0x8000) >> 16
+        raw(self.weight)[:] = bits if self.weight.dtype == torch.float32 else (bits + 0x8000) >> 16
+        if self.lo is not None:
             raw(self.lo)[:] = bits
 
 

@@ -259,7 +259,7 @@ def _check_bridged(c: Bridged, s: Settings) -> None:
         raise Refusal(f"{unavailable[0]} is not implemented for a model that goes through the bridge")
     if 0 < c.parts.positions < s.block_size:
         raise Refusal(f"block_size={s.block_size}, but the model has learnt only {c.parts.positions} positions")
-    if s.batch_size * s.block_size * c.widest >= 2**31:
+    if s._sides * s.batch_size * s.block_size * c.widest >= 2**31:
         raise Refusal("a micro-batch this large needs tiles, which the bridge lacks; lower batch_size or block_size")
 
 

@@ -10,6 +10,7 @@ Both are only appended to, the scores first, so a kill loses no more than the pa
 import contextlib
 import hashlib
 import os
+import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,6 +40,7 @@ class Scores:
         key = checksums.of_record(self._about)
         writable = os.access(data, os.W_OK) or (data / "scores" / key).exists()
         self.folder = (data if writable else machine.cache_dir()) / "scores" / key
+        self._fd: int | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -47,6 +49,9 @@ class Scores:
         entries = path.read_bytes() if path.exists() else b""
         if entries and not self._is_as_described():
             raise self._refusal("belong to another model or other data, by their about.json")
+        if self._fd is None and (self.folder / "scores.bin").exists():  # held open, so that removing it ends no run
+            self._fd = os.open(self.folder / "scores.bin", os.O_RDONLY)
+            weakref.finalize(self, os.close, self._fd)
         index = np.frombuffer(entries[: len(entries) // _ENTRY * _ENTRY], np.int64).reshape(-1, 3)
         self._hashes, self._starts, self._sums = np.ascontiguousarray(index[index[:, 0].argsort(kind="stable")].T)
 
@@ -68,9 +73,8 @@ class Scores:
     def __getitem__(self, row: Row) -> np.ndarray:
         """(T, width), and 0 where there is no target."""
         place, trained, data = self._place(row), row[1] >= 0, b""
-        with contextlib.suppress(OSError), open(self.folder / "scores.bin", "rb") as file:
-            if place is not None:
-                data = os.pread(file.fileno(), 4 * self._width * int(trained.sum()), self._starts[place])
+        if place is not None and self._fd is not None:
+            data = os.pread(self._fd, 4 * self._width * int(trained.sum()), self._starts[place])
         if place is None or not data or zlib.crc32(data) != self._sums[place]:
             raise self._refusal("are damaged")
         scores = np.zeros((len(trained), self._width), np.float32)

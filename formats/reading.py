@@ -74,6 +74,8 @@ def fill(states: States, stored: dict[str, Stored], moments: bool, trusted: Cont
             high = torch.from_numpy(read(name, offset, n)).view(torch.bfloat16)
             low = torch.from_numpy(read(f"{name}.lo", offset, n).view(np.int16))
             to.write(Planes(high, low).read())
+        elif state.unit.frozen:  # with no low half to make up for it, a tie goes to even, as in torch
+            to.weight.copy_(torch.from_numpy(as_float32(read(name, offset, n), dtype)))
         else:
             to.write(torch.from_numpy(as_float32(read(name, offset, n), dtype)))
         if moments and state.train:

@@ -6,8 +6,10 @@ or on how long the run was then meant to be.
 
 import contextlib
 import gc
+import hashlib
 import itertools
 import math
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,10 +28,10 @@ from configure.settings import Settings, for_run
 from data import loader, tokenizer
 from data._scores import Scores
 from device import Device
-from formats import _places, checksums
+from formats import _places, adapter, checksums, tensors
 from layers import _heads
 from ranks import Ranks
-from refusal import Refusal
+from refusal import Refusal, _warn
 from runs.origin import Origin
 from runs.run import _by_row, _evaluated_rows, _in_passes, micro_batches, rows_in_step
 
@@ -38,18 +40,35 @@ _CHECKED_FIRST = 1 << 28  # bytes of scores that are checked before training; la
 
 
 def _identity(folder: checkpoint.Folder) -> list[Any]:
-    return [it.commit or _places.model_fingerprint(it.path) for it in dict.fromkeys((folder, folder.base))]
+    return [it.commit or _by_every_tensor(it.path) for it in dict.fromkeys((folder, folder.base))]
+
+
+def _by_every_tensor(folder: Path) -> str:
+    """Two fine-tunes of one model may differ in only a few of them."""
+    digest = hashlib.sha256(repr(_places.model_fingerprint(folder)).encode())
+    if (folder / adapter.CONFIG).exists():
+        tuning = adapter.read(folder, str(folder)).tuning
+        digest.update(repr((tuning.rank, tuning.alpha)).encode())
+    for path in sorted(folder.glob("*.safetensors")):
+        with open(path, "rb") as file:
+            for tensor in tensors.index(path).values():
+                digest.update(os.pread(file.fileno(), 4096, tensor.start))
+    return digest.hexdigest()[:16]
 
 
 def scorer_of(s: Settings, origin: Origin) -> dict[str, Any] | None:
     """What scores the run's data, as its checkpoints record it. A run keeps its first."""
     if not _objective.needs_scores(s):
         return None
-    recorded = (origin.folder.state or {}).get("scorer") if origin.folder else None
-    if recorded and (origin.resumed or (s.eval_only and not s.teacher)):
-        return recorded
+    state = (origin.folder and origin.folder.state) or {}
+    if "scorer" in state and (origin.resumed or s.eval_only) and state["settings"].get("teacher") == s.teacher:
+        return state["scorer"]
+    if s.eval_only and not s.teacher:
+        _warn(f"{s.init_from} records no reference, so it is its own, and every reward is 0")
     folder = checkpoint.Folder(s.teacher) if s.teacher else origin.folder
     scorer: dict[str, Any] = {"dtype": s.dtype, "shared": origin.shape.vocab_size}
+    # A reference is loaded just as the student is, and adapters and freezing change how that rounds.
+    scorer["loaded"] = None if s.teacher else [bool(origin.shape.tuning.rank), s.freeze]
     if not folder or (s.random_init and not s.teacher):
         shape = replace(origin.shape, tuning=model.Tuning(), tile=0, row_length=0, dropout=0.0)
         return scorer | {"model": [checksums.of_bytes(repr(shape).encode()), s.seed], "seed": s.seed}
@@ -67,14 +86,16 @@ def _check_tokenizer(s: Settings, teacher: checkpoint.Folder, student: Origin) -
 
 
 def _open(s: Settings, scorer: dict[str, Any], student: Origin, reading: contextlib.ExitStack | None) -> Origin:
+    tuning = replace(student.shape.tuning, published=student.shape.tuning.packed)
     if "seed" in scorer:
-        return Origin(replace(student.shape, tuning=model.Tuning()), ragged=student.ragged)
+        return Origin(replace(student.shape, tuning=tuning), ragged=student.ragged)
     near = student.folder.path if student.folder and not scorer["commit"] else None
     for name in (*map(str, _places.candidates(scorer["name"], near) if near else ()), scorer["name"]):
         with contextlib.suppress(Refusal):
             folder = checkpoint.Folder(name, scorer["commit"], reading)
             if _identity(folder) == scorer["model"]:
-                tuning = replace(folder.adapted_shape.tuning, published=folder._packings(guess=s.dry_run))
+                if s.teacher:
+                    tuning = replace(folder.adapted_shape.tuning, published=folder._packings(guess=s.dry_run))
                 return Origin(replace(folder.adapted_shape, tuning=tuning), folder, ragged=student.ragged)
     raise Refusal(
         f"more rows must be scored by {scorer['name']}, as the run's others were, but that model is gone or has changed"
@@ -141,7 +162,7 @@ class Scoring:
     def complete(self, folder: Path, train: Any, vals: list, done: int, first_row: int, more: list[tuple]) -> Scores:
         """With all rows from step `done` on, and those at `more`, as (first, n, seed)."""
         s, ranks, width = self._s, self._ranks, _objective.score_width(self._s, self._scorer["shared"])
-        about = {key: self._scorer[key] for key in ("model", "dtype", "shared")} | {"width": width}
+        about = {key: self._scorer[key] for key in ("model", "dtype", "shared", "loaded")} | {"width": width}
         scores = Scores(folder, about | {"data": (train or vals[0]).fingerprint()}, width)
 
         def unscored() -> Iterator[loader.Rows]:
@@ -169,6 +190,7 @@ class Scoring:
         with contextlib.ExitStack() as stack:
             origin = _open(s, scorer, self._student, stack)
             its, _, plan, at_once = _planned(s, scorer, origin, ranks)
+            at_once = min(ranks.agree(at_once))
             c = for_run(origin.shape, its)
             device = Device(str(its.device), its.torch_dtype, ranks)
             engine = stack.enter_context(self._open_engine(its, replace(origin, shape=c), plan, device))

@@ -186,6 +186,12 @@ def test_a_model_that_also_sees_keeps_its_names_and_its_tower():
             "right",
             "",
         ),
+        (
+            "qwen2_moe",
+            dict(use_sliding_window=True, layer_types=None, max_window_layers=4),
+            "refused",
+            "from token 8 on",
+        ),
         ("falcon_h1", {}, "right", ""),
         ("gptj", {}, "right", ""),
         ("bert", dict(is_decoder=False), "refused", "looks at later tokens"),

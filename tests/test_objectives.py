@@ -15,7 +15,7 @@ import transformers
 from helpers import ROOT, assert_near, assert_same, flags, log, run, saved
 from test_prepare import LETTERS, prepared
 from test_ranks import torchrun
-from test_zoo import CHATS, make, reopen, stored
+from test_zoo import CHATS, make, quantise, reopen, stored
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
@@ -178,6 +178,32 @@ def test_a_model_as_its_own_teacher_or_reference_is_no_different_even_with_dropo
     assert abs(first["val_loss"]) < 1e-7
     first, *_ = run(pairs(), "dpo", **DPO | dict(max_iters=1), dtype=dtype)
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-7)
+
+
+@pytest.mark.parametrize("case", ["fp8", "low halves", "merged"])
+def test_the_reference_is_loaded_as_the_student_is(case):
+    make("qwen3_moe")
+    pairs()
+    usual = DPO | dict(max_iters=1, dtype="bfloat16")
+    if case == "fp8":
+        quantise("fp8")
+    else:
+        run("set", "first", **usual, lora_rank=2 * (case == "merged"))
+        usual |= dict(init_from="first/latest") | (dict(dtype="float32", lora_rank=2) if case == "low halves" else {})
+    assert run("set", **usual)[0]["loss"] == pytest.approx(math.log(2), abs=1e-7)
+
+
+def test_each_teacher_has_scores_of_its_own_also_in_an_evaluation():
+    llama("source", 0)
+    run(shutil.copytree(CHATS, "chats"), "lora", **USUAL | dict(block_size=96, max_iters=2), lora_rank=2)
+    shutil.copytree("lora/latest", "stronger")
+    config = json.loads((path := Path("stronger/adapter_config.json")).read_text())
+    path.write_text(json.dumps(config | {"lora_alpha": 8}))
+    last = run("chats", **DISTILL | dict(teacher="lora/latest", max_iters=1, eval_iters=1))[-1]
+    for more in ([], ["--teacher=stronger"]):
+        train.main(["--init_from=resume", "--eval_only", *more])
+    same, other = (json.loads(line)["val_loss"] for line in Path("out/evaluations.jsonl").read_text().splitlines())
+    assert same == pytest.approx(last["val_loss"], rel=1e-4) and other > 1.2 * same
 
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])

@@ -37,7 +37,7 @@ from layers.tuning import Tuning
 from ranks import Ranks
 from refusal import Refusal
 from resident import tensors
-from startup import find_origin
+from startup import find_origin, open_engine
 from zoo import qwen3_moe
 
 FORMS = [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8"), ("qwen3_5_moe_text", "fp8"), ("ministral3", "fp8  whole")]
@@ -338,3 +338,13 @@ def test_an_evaluation_leaves_all_the_weights_that_fit_on_the_device():
         "openai/gpt-oss-20b", "--machine=RTX4090", "--host_memory_gb=32", "--lora_rank=0", "--eval_only"
     )
     assert plan.device["frozen weights"] == plan.host["weights"] < 14e9
+
+
+def test_ranks_agree_on_what_stays(monkeypatch):
+    s, _ = settings.read(flags(lora_rank=2, device="cpu", n_layer=1))
+    origin, device = find_origin(s, {}), Device()
+    roomy = replace(Planner(s, Ranks()).plan(s, origin.shape), in_place=False, device_free=2)
+    crowded = replace(roomy, stay=frozenset(["head"]), device_free=1)
+    monkeypatch.setattr(device.ranks, "agree", lambda plan: [plan, crowded])
+    with open_engine(s, origin, roomy, device) as engine:
+        assert len(roomy.stay) == 3 and engine._slots._homes.keys() == {"head"}

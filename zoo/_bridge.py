@@ -68,5 +68,6 @@ def read(config: dict[str, Any]) -> Bridged:
     text = json.dumps({key: value for key, value in config.items() if key not in without_effect}, sort_keys=True)
     parts = _parts(text)
     heads, key_heads, size, _ = max(parts.attentions, default=(1, 1, 8, 0))
-    sizes = (len(parts.blocks), parts.width, heads, key_heads, size, parts.width, parts.vocab_size)
+    widest = max(n for block in parts.blocks for shape in block.shapes.values() for n in shape)
+    sizes = (len(parts.blocks), parts.width, heads, key_heads, size, widest, parts.vocab_size)
     return Bridged(*sizes, tie_embeddings=parts.ends[0] == parts.ends[1], config=text)

@@ -244,7 +244,11 @@ class Parts:
         more = dict(frozen=fixed, buffers=fixed, projections=tuple(projections), transposed=transposed)
         self.blocks.append(Unit(f"block{i}", shapes, _block, print, f"{self.path}.{i}.", **more))  # type: ignore[arg-type]
         constants = [hash(t.numpy().tobytes()) for name, t in buffers.items() if name not in fixed]
-        return repr((shapes, trace.operations, constants, [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]))
+        # A window that lives in a mask leaves no trace here, so the config's entries for the layer count too.
+        entries = [it[i] for it in self.settings.values() if isinstance(it, list) and len(it) == len(self._layers)]
+        return repr(
+            (shapes, trace.operations, constants, entries, [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)])
+        )
 
     def _find_ends(self, whole: Any, text: Any, after: list[str], output: Any) -> None:
         """The head is the modules that follow the layers, and then the model's own forward around an empty body."""
