@@ -41,6 +41,7 @@ class Run:
     arrangement: Arrangement = PLAIN  # of the tensors in a checkpoint's files
     most_tokens: float = math.inf  # in the largest step that would fit
     more_val: dict[str, Split] = field(default_factory=dict)  # by their folders' names
+    _figures: dict[str, float] = field(default_factory=dict)  # of the last evaluation
 
     @property
     def finished(self) -> bool:
@@ -52,11 +53,13 @@ class Run:
 
     def val_loss(self, val: Split) -> float:
         """On the same rows each time."""
-        return self._evaluate(val, *_evaluated_rows(self.s, val))["loss"]
+        self._figures = self._evaluate(val, *_evaluated_rows(self.s, val))
+        return self._figures["loss"]
 
     def validation(self, val: Split) -> dict[str, float]:
         """An evaluation's figures for the log."""
-        figures = {f"val_{name}": value for name, value in self._evaluate(val, *_evaluated_rows(self.s, val)).items()}
+        figures = {"val_loss": self.val_loss(val)}
+        figures |= {f"val_{name}": value for name, value in self._figures.items() if name != "loss"}
         return figures | {f"val_loss_{name}": self.val_loss(split) for name, split in self.more_val.items()}
 
     def mean_loss(self, data: Split, first: int, n: int, seed: int) -> float:
