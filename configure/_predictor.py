@@ -28,7 +28,7 @@ _PADDED_CUDNN = 0.8  # of cuDNN's rate, what is left after padding and copying r
 def attention_share(card: Card, needs: Needs) -> float:
     """Attention's rate over that of the matrix products, with each micro-batch counted by its work."""
     work = time = 0.0
-    for rows, length in needs.micro_batch_shapes:
+    for rows, length in needs._micro_batch_shapes:
         if card.cudnn and (not needs.ragged or length >= kernels._CUDNN_FROM):
             share = card.cudnn * length / (length + _HALF_RATE["cudnn"]) * (_PADDED_CUDNN if needs.ragged else 1)
         else:

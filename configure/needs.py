@@ -191,7 +191,7 @@ class Needs:
         return self.s.step_tokens or int(self.s.rows * self._lengths.mean())
 
     @cached_property
-    def micro_batch_shapes(self) -> list[tuple[int, int]]:
+    def _micro_batch_shapes(self) -> list[tuple[int, int]]:
         """Rows and their length: of the one kind that documents make, or of all in a few steps of conversations."""
         if self._lengths is None:
             return [self.largest_shape]
@@ -211,7 +211,7 @@ class Needs:
         """A micro-batch, and how many of them a step has."""
         if self._lengths is None:
             return self._load, self.typical_tokens / self._load.tokens
-        rows, lengths = np.array(self.micro_batch_shapes, float).T
+        rows, lengths = np.array(self._micro_batch_shapes, float).T
         length = (rows * lengths**2).sum() / (rows * lengths).sum()  # of a typical token's row
         load = self._load._replace(tokens=round((rows * lengths).mean()), length=round(length))
         return load, len(rows) / _SAMPLED_STEPS

@@ -63,7 +63,7 @@ def of_context(template: Template, messages: Messages, tools: list | None, row: 
             yield f"have a {role} message {_LEFT_OUT}"
         elif role != "system":
             at = found
-        if template.repeats(role):
+        if template._repeats(role):
             yield f"have a {role} message that the chat template writes twice"
         if role == "tool" and str(message.get("name", "")) not in row:
             yield f"have a tool message's name {_LEFT_OUT}"

@@ -113,7 +113,7 @@ class Chat:
         rows = list(self._texts(messages, trained, tools, len(trained) <= _FEW, one_row))
         if not rows:
             return Encoded([], set(), warnings)
-        warnings |= {_DATE_WARNING} if self._template.writes_the_date(messages[: trained[0]], tools) else set()
+        warnings |= {_DATE_WARNING} if self._template._writes_the_date(messages[: trained[0]], tools) else set()
         if trained[-1] + 1 < len(messages):
             whole, so_far = self._template.render(messages, tools, False, None), "".join(rows[-1][:-1])
             rows[-1][-1] = whole.removeprefix(so_far) if whole.startswith(so_far) else ""
@@ -151,7 +151,7 @@ class Chat:
                 elif one_row:
                     history, thinking = excerpt(start, i), bool(self._template.reasoning_of(messages[i]))
                     row += [
-                        self._template.between(history, len(history) - i + previous, tools, thinking),
+                        self._template._between(history, len(history) - i + previous, tools, thinking),
                         following.reply,
                     ]
                     rewritten = True

@@ -53,7 +53,8 @@ class Template:
         self.source = str(codec.chat_template)
         self.variables: dict[str, Any] = {}  # the user's own
         self._thinks_in_parts = False
-        self._next_role, self.repeats = cache(self._find_next_role), cache(self._repeats)
+        self._next_role = cache(self._find_next_role)
+        self._repeats = cache(self._writes_twice)
 
     def render(self, messages: Messages, tools: list | None, prompt: bool, thinking: bool | None) -> str:
         switches: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
@@ -75,7 +76,7 @@ class Template:
         except Exception as error:  # a template is a program, and may raise anything
             raise Refusal(f"the chat template refuses this conversation: {error}") from None
 
-    def writes_the_date(self, messages: Messages, tools: list | None) -> bool:
+    def _writes_the_date(self, messages: Messages, tools: list | None) -> bool:
         if "strftime_now" not in self.source or "today" in (own := self.variables):
             return False
         now, self.variables = self.render(messages, tools, True, None), own | {"today": "2001-02-03"}
@@ -104,12 +105,12 @@ class Template:
     def _quotes_results(self) -> bool:
         return f'\\"{MARK}' in self._probe(_QUESTION, _CALL, _RESULT | {"content": f'"{MARK}'})
 
-    def _repeats(self, role: str) -> bool:
+    def _writes_twice(self, role: str) -> bool:
         marked = {"role": role, "content": MARK}
         before: dict[str, Messages] = {"system": [marked, _QUESTION], "tool": [_QUESTION, _CALL, _RESULT | marked]}
         return self._probe(*before.get(role, [marked]), {"role": "assistant", "content": "."}).count(MARK) > 1
 
-    def between(self, before: Messages, place: int, tools: list | None, thinking: bool) -> str:
+    def _between(self, before: Messages, place: int, tools: list | None, thinking: bool) -> str:
         """What the prompt after `before` has behind the end of the reply at `place`, however it writes that."""
         reply = before[place] | {"content": before[place]["content"] + _PLACE}
         if calls := before[place].get("tool_calls"):
