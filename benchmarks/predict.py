@@ -81,7 +81,7 @@ def run(o: Options) -> dict[str, Any]:
         f"{plan.keep} blocks keep their activations, and the inputs of {plan.spill} wait on the host",
         *(
             [f"{gb(staying)} of frozen weights stay on the device"]
-            if (staying := plan.device["frozen weights"])
+            if (staying := plan.device["frozen weights"]) > 1e6  # less is a few buffers
             else []
         ),
         f"{seconds:.1f} s a step, {tokens / seconds:,.0f} tokens/s, {86400e-6 * tokens / seconds:,.0f}M tokens a day, "

@@ -166,8 +166,9 @@ class Rows(NamedTuple):
 
 
 def _is_for_evaluation(folder: Path) -> bool:
+    """prepare.py made it so. Among bare token files, an empty train.bin is a fault."""
     sizes = [path.stat().st_size if path.exists() else 0 for path in (folder / "train.bin", folder / "val.bin")]
-    return not sizes[0] and sizes[1] > 0
+    return not sizes[0] and sizes[1] > 0 and (folder / "meta.json").exists()
 
 
 def _spans(index: np.ndarray, block_size: int) -> np.ndarray:

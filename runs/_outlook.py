@@ -14,7 +14,7 @@ from runs import resuming
 from runs.outdir import Progress
 from runs.run import rows_in_epochs
 
-_MOST_COUNTED = 10**7  # rows; of a longer run, the tokens are estimated from these
+_MOST_ROWS, _MOST_EPOCHS = 10**7, 1000  # that are counted; the rest of a longer run is estimated from them
 
 
 class Outlook(NamedTuple):
@@ -38,14 +38,17 @@ def _count(s: Settings, train: loader.Split, progress: Progress) -> Outlook:
     if s.epochs is not None:
         s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, train, progress))
     steps = max(0, s.max_iters - progress.iter)
-    rows = steps * s.rows
+    rows, most = steps * s.rows, min(_MOST_ROWS, _MOST_EPOCHS * len(train))
     if s.step_tokens and train.ragged:
-        sizes = list(itertools.islice(train.step_sizes(progress.rows, s.step_tokens, s.seed), min(steps, 10**4)))
-        rows = sum(sizes) * steps // max(1, len(sizes))
+        sizes = itertools.islice(train.step_sizes(progress.rows, s.step_tokens, s.seed), steps)
+        for counted_steps, taken in enumerate(itertools.accumulate(sizes), 1):
+            rows = taken * steps // counted_steps
+            if taken > most:
+                break
     if s.step_tokens and s.epochs is not None:
         rows = max(0, rows_in_epochs(s.epochs, train) - progress.rows)
     lengths = np.array([s.block_size]) if train.lengths is None else train.lengths
-    counted = min(rows, _MOST_COUNTED) if train.ragged else 0
+    counted = min(rows, most) if train.ragged else 0
     tokens = int(lengths[train._order(progress.rows, counted, s.seed)].sum() + (rows - counted) * lengths.mean())
     different = min(tokens, len(train) * lengths.mean()) + s.eval_iters * s.batch_size * lengths.mean()
     return Outlook(

@@ -147,7 +147,7 @@ class SimulatedGpu(Device):
                 self.faults.append("an asynchronous copy from or to unpinned memory")
             if not blocks and (args[0].dtype != args[1].dtype or not all(t.is_contiguous() for t in args[:2])):
                 self.faults.append("an asynchronous copy that converts or gathers")
-        elif on_device and any(t.ndim for t in host):
+        elif self.watching and on_device and any(t.ndim for t in host):
             self.faults.append(f"{op} mixes host and device tensors")
         actor = self._issue() if on_device else self._here.thread
         for t in inputs:

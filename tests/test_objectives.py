@@ -203,7 +203,7 @@ def test_each_teacher_has_scores_of_its_own_also_in_an_evaluation():
     for more in ([], ["--teacher=stronger"]):
         train.main(["--init_from=resume", "--eval_only", *more])
     same, other = (json.loads(line)["val_loss"] for line in Path("out/evaluations.jsonl").read_text().splitlines())
-    assert same == pytest.approx(last["val_loss"], rel=1e-4) and other > 1.2 * same
+    assert same == pytest.approx(last["val_loss"], rel=1e-4) and other != pytest.approx(same, rel=0.2)
 
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])

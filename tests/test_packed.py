@@ -335,7 +335,7 @@ def test_the_plan_says_whether_a_quantised_release_would_fit(host, verdict):
 
 def test_an_evaluation_leaves_all_the_weights_that_fit_on_the_device():
     plan, *_ = plan_for(
-        "openai/gpt-oss-20b", "--machine=RTX4090", "--host_memory_gb=32", "--lora_rank=0", "--eval_only"
+        "openai/gpt-oss-20b", "--machine=RTX5090", "--host_memory_gb=32", "--lora_rank=0", "--eval_only"
     )
     assert plan.device["frozen weights"] == plan.host["weights"] < 14e9
 

@@ -149,7 +149,7 @@ def test_sampling_options(tokens, capsys):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict(model_type="gemma"), "architecture 'gemma'"),
+        (dict(model_type="no_such_family"), "no_such_family"),
         (dict(architectures=["LlamaForSequenceClassification"]), "SequenceClassification"),
         (dict(hidden_act="gelu"), "activation 'gelu'"),
         (dict(rope_parameters=dict(rope_type="longrope")), "rotary type 'longrope'"),

@@ -178,3 +178,12 @@ def test_the_readme_has_todays_table_of_machines_and_is_short(capsys):
 
 def test_a_fraction_of_one_long_document_is_its_start():
     assert len(prepared(TEXT * 5, "in.txt", "--weights=1.4")) == round(1.4 * 5 * len(TEXT))
+
+
+@pytest.mark.parametrize("step", ["--batch_size=4", "--step_tokens=256"])
+def test_the_tokens_of_a_million_epochs_are_estimated(step, monkeypatch, capsys):
+    prepared(chats(5), tokenizer=LETTERS)
+    orders, shuffled = [], loader._shuffled
+    monkeypatch.setattr(loader, "_shuffled", lambda *args: orders.append(None) or shuffled(*args))
+    train.main(["--dataset=set", "--block_size=64", "--max_iters=1000000", step, "--dry_run"])
+    assert "1,000,000 steps" in capsys.readouterr().out and len(orders) < 5000

@@ -245,7 +245,9 @@ class Parts:
         self.blocks.append(Unit(f"block{i}", shapes, _block, print, f"{self.path}.{i}.", **more))  # type: ignore[arg-type]
         constants = [hash(t.numpy().tobytes()) for name, t in buffers.items() if name not in fixed]
         # A window that lives in a mask leaves no trace here, so the config's entries for the layer count too.
-        entries = [it[i] for it in self.settings.values() if isinstance(it, list) and len(it) == len(self._layers)]
+        every_layer = list(range(len(self._layers)))  # such a list only says that all layers have something
+        lists = [it for it in self.settings.values() if isinstance(it, list) and it != every_layer]
+        entries = [it[i] for it in lists if len(it) == len(every_layer)]
         return repr(
             (shapes, trace.operations, constants, entries, [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)])
         )
