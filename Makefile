@@ -11,9 +11,9 @@ train: .venv/requirements.txt
 	$(BIN)/python sample.py --start="def "
 
 test: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest -n 2 -m "not slow"
+	$(BIN)/python -m pytest -n 2 -m "not slow and not exhaustive"
 
-# The tests that compile, or train a published model.
+# The tests that compile, start processes, or train a published model.
 slow-test: .venv/requirements-dev.txt
 	$(BIN)/python -m pytest -n 2 --maxschedchunk=1 -m "slow and not exhaustive"
 

@@ -1,4 +1,5 @@
 import os
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -9,6 +10,14 @@ from huggingface_hub.constants import ENDPOINT, HF_HOME
 
 import hub
 from refusal import Refusal
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for _, cases in groupby(items, lambda item: (item.path, item.originalname)):
+        for case in list(cases)[1::2]:
+            if case.get_closest_marker("every_other"):
+                case.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture(autouse=True)

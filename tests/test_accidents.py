@@ -148,6 +148,8 @@ def test_a_file_system_without_links_is_refused_before_training(tokens, monkeypa
 
 
 @pytest.mark.parametrize("accident", ["Ctrl-C through tee", "head", "full disk", "SIGHUP"])
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_losing_the_terminal_loses_no_model(accident, tokens):
     steps = 4 if accident == "full disk" else 10**6
     words = flags(**SMALL | dict(max_iters=steps, eval_iters=0, log_interval=1), dataset=tokens)
@@ -337,6 +339,7 @@ def test_ctrl_c_while_torch_is_imported_shows_no_traceback():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.every_other
 def test_no_sequence_of_accidents_loses_the_last_checkpoint_that_was_reported(seed, tokens, monkeypatch):
     """A kill is an exception from which no clean-up follows, as every later change to the disk raises it again."""
     chance, reported, real_save = random.Random(seed), [], OutDir.save

@@ -114,6 +114,7 @@ def test_sizes_are_64_bit():
     assert w.tolist() == [0.5] * 8
 
 
+@pytest.mark.slow
 def test_the_kernel_reaches_past_element_2_to_the_31():
     """Each plane is one stretch of memory mapped over and over, but for its last, so gigabytes take megabytes."""
     stretch, libc = 1 << 22, ctypes.CDLL(None)
@@ -155,6 +156,7 @@ def test_without_a_compiler_there_is_a_warning(compiler, cold_cache, monkeypatch
     assert "apt install g++" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_cold_builds_at_once_and_a_key_that_covers_the_cpu(cold_cache, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(lambda _: cpu_adam.kernel.__wrapped__(), range(3)))

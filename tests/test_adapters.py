@@ -47,6 +47,7 @@ X = torch.randint(12, 256, (2, 16), generator=torch.Generator().manual_seed(0))
 
 @pytest.mark.parametrize("case", FROZEN)
 @pytest.mark.parametrize("options", [dict(grad_clip=0.05, keep=1), dict(grad_clip=1e3, clip_mode="running")])
+@pytest.mark.every_other
 def test_freezing_equals_autograd(case, options):
     c, starts = FROZEN[case]
     frozen = frozenset(name for unit in model.units(c) for name in unit.named if name.startswith(starts))
@@ -95,6 +96,7 @@ def with_peft(folder, **options):
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt_oss", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("clip", [dict(grad_clip=0.01), dict(grad_clip=1e3, clip_mode="running", recompute="all")])
+@pytest.mark.every_other
 def test_ten_steps_equal_peft(family, clip, tokens):
     make_dense(family) if family == "qwen2" else make(family)
     run(tokens, "start", **LORA, max_iters=0)
@@ -129,6 +131,7 @@ def test_peft_opens_an_adapter_of_a_model_that_also_sees(kind):
     torch.testing.assert_close(our_logits("out/latest", X), theirs(input_ids=X).logits, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_adapter_run_resumes_exactly_on_any_ranks_and_samples(capsys):
     make("qwen3_moe")
     usual = LORA | dict(dtype="bfloat16", gradient_accumulation_steps=2, lora_targets="q_proj,layers.1.self_attn.*")
@@ -208,6 +211,7 @@ def test_adapters_may_not_replace_their_base(tokens):
 @pytest.mark.parametrize(
     ("name", "gpu", "host"), [("meta-llama/Llama-3.1-70B", 24, 192), ("openai/gpt-oss-120b", 32, 256)]
 )
+@pytest.mark.slow
 def test_with_adapters_large_models_fit_a_workstation(name, gpu, host):
     shape, _ = published.stand_in(name, Path("shape"))
     words = [shape, *flags(gpu_memory_gb=gpu, host_memory_gb=host, block_size=4096, batch_size=1, step_tokens=16384)]

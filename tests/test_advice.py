@@ -26,6 +26,8 @@ def ways_out(words):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_every_suggestion_fits_when_it_is_pasted(seed):
     chance = random.Random(seed)
     name = chance.choice([*published.CONFIGS, "configure/gpt32b.py", "configure/gpt7b.py"])

@@ -32,6 +32,7 @@ def figures(*words):
     return json.loads(Path("figures.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_step_beside_baselines_with_its_timeline():
     words = ["--baselines=checkpointed,serial", "--trace=trace.json", "--plot=timeline.png"]
     results = figures(*TINY, *words)["results"]
@@ -115,6 +116,7 @@ def test_the_gpu_check_names_its_parts_and_hands_them_the_machine():
     assert parity.small(bench.Options(device="cpu", threads=7)).threads == 7
 
 
+@pytest.mark.slow
 def test_a_part_that_times_out_leaves_no_process_behind():
     with pytest.raises(Failed, match="no result"):
         isolated(os.system, "setsid sh -c 'echo $$ > pid; exec sleep 600' & sleep 600", seconds=8)
@@ -134,6 +136,7 @@ def test_peaks_are_read_where_proc_has_less(tmp_path, monkeypatch):
     assert machine.peak_memory() > 0.9 * isolate.reset_peak() > 0
 
 
+@pytest.mark.slow
 def test_the_gpu_check_goes_on_after_a_failed_part(monkeypatch):
     monkeypatch.setattr(gpu_check, "_PARTS", {"broken": len, "sound": str})
     with pytest.raises(Refusal, match="did not pass: broken;"):

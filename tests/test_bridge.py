@@ -96,6 +96,8 @@ def test_ten_steps_equal_transformers(kind, capsys):
 
 
 @pytest.mark.parametrize("kind", ["glm4_moe", "nemotron_h"])
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_with_everything_else(kind, capsys):
     theirs = make(kind)
     rewrite(lambda w: w | {"mtp.layers.0.weight": torch.arange(5)})
@@ -132,6 +134,7 @@ def test_a_buffer_is_not_rounded_on_its_way_to_the_layer():
     assert losses[0] == losses[1] and losses[2] != losses[3]
 
 
+@pytest.mark.slow
 def test_ranks_and_random_weights():
     make("mixtral")
     torchrun(2, **USUAL, max_iters=3)
@@ -144,6 +147,7 @@ def test_ranks_and_random_weights():
 
 
 @pytest.mark.parametrize(("kind", "targets"), [("gpt2", "all-linear"), ("glm4_moe", "all-linear,experts")])
+@pytest.mark.every_other
 def test_adapters_equal_peft_and_merge(kind, targets):
     make(kind)
     usual = USUAL | dict(lora_rank=4, lora_alpha=6, lora_targets=targets)
@@ -285,7 +289,7 @@ def test_no_model_of_transformers_is_wrong():
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("name", "size"), zip(published._BRIDGED, ("30.70B", "106.85B", "120.67B")))
+@pytest.mark.parametrize(("name", "size"), list(zip(published._BRIDGED, ("30.70B", "106.85B", "120.67B"))))
 def test_the_published_sizes(name, size, capsys):
     words = flags(machine="H200", host_memory_gb=2000, block_size=4096, batch_size=2, dry_run=True)
     train.main([*published.stand_in(name, Path("shape")), *words])

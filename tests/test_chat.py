@@ -384,6 +384,7 @@ def test_a_record_that_a_worker_cannot_finish_is_named(fault, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_template_that_runs_on():
     Path("a.jinja").write_text(FOREVER + odd().replace("</s>", "<end>"))
     Path("in.jsonl").write_text('{"prompt": "slow", "completion": "A"}')
@@ -452,6 +453,7 @@ def test_step_tokens_fills_steps_and_an_epoch_is_each_conversation_once(capsys):
     assert "mostly empty" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_step_tokens_resumes_exactly_and_on_any_ranks():
     usual = dict(vocab_size=257, block_size=96, step_tokens=300, eval_iters=0)
     chats = ROOT / "tests/stored/format1/data"
@@ -464,6 +466,7 @@ def test_step_tokens_resumes_exactly_and_on_any_ranks():
         assert ours == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_small_model_that_is_taught_a_tool_call_makes_it(capsys):
     tools = [{"name": "tide"}]
     thought = [turn("user", "Why?"), turn("assistant", "Moon.", reasoning="Pull.")]

@@ -44,6 +44,7 @@ def test_every_gradient_equals_autograd(name):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("grad_clip", [0.1, 0.0])
+@pytest.mark.every_other
 def test_twenty_steps_equal_torch(name, grad_clip):
     with engine_of(MODELS[name], grad_clip=grad_clip, chunk=8) as engine:
         resident = Resident(engine.units, tensors(engine.states), engine.device, grad_clip)

@@ -207,6 +207,7 @@ def test_each_teacher_has_scores_of_its_own_also_in_an_evaluation():
 
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])
+@pytest.mark.slow
 def test_ranks_epochs_step_tokens_and_evaluation(objective):
     llama("source", 0), llama("teacher", 1)
     dataset = pairs() if objective == "dpo" else shutil.copytree(CHATS, "chats")

@@ -80,6 +80,7 @@ def make_packed(variant, method):
 
 @pytest.mark.parametrize(("variant", "method"), FORMS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.every_other
 def test_a_packed_base_gives_the_bits_of_the_decoded_one(variant, method, dtype, capsys):
     usual = make_packed(variant, method) | dict(dtype=dtype, clip_mode="running", eval_iters=1)
     expected = run(CHATS, "decoded", **usual | dict(init_from="plain"))
@@ -92,6 +93,8 @@ def test_a_packed_base_gives_the_bits_of_the_decoded_one(variant, method, dtype,
 
 
 @pytest.mark.parametrize(("variant", "method"), FORMS[:2])
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_so_it_does_on_ranks_in_samples_and_merged(variant, method, capsys):
     usual = make_packed(variant, method) | dict(gradient_accumulation_steps=3, learning_rate=0.01)
     torchrun(3, **usual)

@@ -210,6 +210,7 @@ def test_the_split_is_reproducible_and_loses_nothing(capsys):
     assert "train: 1 record," in summary and "val: the end of the text," in summary
 
 
+@pytest.mark.slow
 def test_an_ascii_locale():
     Path("чат.jsonl").write_text(json.dumps({"prompt": "é", "completion": "ü"}))
     environment = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
@@ -248,6 +249,7 @@ def test_padding_is_small_and_long_conversations_are_reported():
         assert sum(int((b.y >= 0).sum()) for b in batches) == rows.targets
 
 
+@pytest.mark.slow
 def test_the_loss_on_conversations_equals_transformers_on_each_alone(instruct):
     chats = [CHAT, CHAT[1:3], CHAT[:3], [CHAT[3], {"role": "assistant", "content": TEXT[:150]}], CHAT[1:]]
     codec = transformers.AutoTokenizer.from_pretrained(instruct)

@@ -239,6 +239,7 @@ def test_the_config_and_the_weights_come_from_one_commit(tokens, monkeypatch):
     assert Path("first/model.safetensors").exists() and not Path("second").exists()
 
 
+@pytest.mark.slow
 def test_the_real_smollm2(smollm, capsys):
     theirs, codec = reopen(smollm), transformers.AutoTokenizer.from_pretrained(smollm)
     Path("a.txt").write_text(TEXT)

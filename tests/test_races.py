@@ -78,6 +78,7 @@ def test_no_fault_and_equal_bits_under_random_delays(setup, delay_seed):
 
 
 @pytest.mark.parametrize(("module", "line"), WAITS)
+@pytest.mark.slow
 def test_taking_out_any_wait_is_caught(module, line, monkeypatch):
     lines = SOURCES[module].splitlines()
     assert "#" in lines[line - 1], "a wait says which hazard it prevents"

@@ -31,6 +31,8 @@ def torchrun(n, **settings):
 @pytest.mark.parametrize(
     "more", [dict(clip_mode="global", tie_embeddings=True), dict(clip_mode="running", state_dir="scratch")]
 )
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_two_then_three_ranks_then_one_equal_one_process(more):
     settings = RUN | more | dict(eval_interval=2)
     whole = run(CHATS, "whole", **settings)
@@ -41,12 +43,14 @@ def test_two_then_three_ranks_then_one_equal_one_process(more):
     assert_near(saved("out/latest"), saved("whole/latest"), 1e-4)
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_same_bits_whatever_they_keep():
     for recompute in ("auto", "all"):
         torchrun(2, **RUN, out_dir=recompute, recompute=recompute, max_iters=3, eval_iters=0)
     assert_same(saved("auto/latest"), saved("all/latest"))
 
 
+@pytest.mark.slow
 def test_damage_is_found_whatever_the_ranks_that_saved_and_that_resume():
     torchrun(2, **RUN, max_iters=1, eval_iters=0)
     content = bytearray((path := Path("out/latest/optimizer/block1.state")).read_bytes())
@@ -68,6 +72,7 @@ def test_each_rank_holds_its_share(monkeypatch):
     assert_same(torch.cat(shares)[: len(whole)], whole)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_and_the_checkpoint_stays_whole():
     """Without torchrun, which would end the survivor itself."""
     with socket.create_server(("127.0.0.1", 0)) as server:

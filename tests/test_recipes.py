@@ -44,6 +44,7 @@ def in_fork(script, *words):
     [([GEMMA, BUILDING_GEMMA], 47), ([VALUE_RESIDUALS], 39), ([MUON], 39)],
     ids=["Gemma", "value residuals", "Muon"],
 )
+@pytest.mark.slow
 def test_a_recipe_equals_autograd_in_every_way_and_resumes_exactly(diffs, gradients, tokens):
     fork(*diffs)
     usual = flags(**SMALL | dict(n_layer=3), dataset=tokens)
@@ -63,6 +64,7 @@ def test_a_recipe_equals_autograd_in_every_way_and_resumes_exactly(diffs, gradie
             run(tokens, "other", init_from="out/latest")
 
 
+@pytest.mark.slow
 def test_a_new_setting_survives_resuming_and_sampling_and_a_figure_takes_a_line(tokens):
     fork(SETTING, FIGURE)
     usual = flags(**SMALL, dataset=tokens)
@@ -77,6 +79,7 @@ def test_a_new_setting_survives_resuming_and_sampling_and_a_figure_takes_a_line(
         run(tokens)
 
 
+@pytest.mark.slow
 def test_an_auxiliary_loss_from_a_block(tokens):
     fork(AUXILIARY)
     assert in_fork("gradcheck.py", "--device=cpu").startswith("ok")
@@ -86,6 +89,7 @@ def test_an_auxiliary_loss_from_a_block(tokens):
     assert log(key="grad_norm")[0] != pytest.approx(log("plain", "grad_norm")[0], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_new_family(tokens):
     fork(*FAMILY)
     sizes = dict(vocab_size=256, hidden_size=32, intermediate_size=48, num_hidden_layers=4, num_attention_heads=4)
@@ -98,6 +102,7 @@ def test_a_new_family(tokens):
     assert type(transformers.AutoModelForCausalLM.from_pretrained("out/latest")) is type(theirs)
 
 
+@pytest.mark.slow
 def test_muon_follows_its_definition_and_is_refused_where_tensors_are_cut_up(tokens):
     """Each Newton-Schulz step applies one polynomial to the singular values."""
     fork(MUON)
@@ -119,6 +124,7 @@ def test_muon_follows_its_definition_and_is_refused_where_tensors_are_cut_up(tok
 
 
 @pytest.mark.parametrize("field", ["beta2", "bias", "taps", "loss"])
+@pytest.mark.slow
 def test_a_field_whose_name_is_taken_is_refused(field):
     fork(("model.py", SETTING[1].split("@@")[0].replace("logit_cap", field)))
     shape = published.stand_in("Qwen/Qwen3.5-27B", Path("shape"))
@@ -126,6 +132,7 @@ def test_a_field_whose_name_is_taken_is_refused(field):
     assert code == 1 and err.startswith(f"error: the model's field {field} has the name of")
 
 
+@pytest.mark.slow
 def test_an_extra_loss_term(tokens):
     fork(Z_LOSS)
     assert in_fork("gradcheck.py", "--device=cpu").startswith("ok")

@@ -22,6 +22,7 @@ for name in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_each_module_imports_on_its_own():
     (script := Path("alone.py").absolute()).write_text(ALONE)
     code, _, err = finish(start(script, ROOT, *RELEASED))

@@ -63,6 +63,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one(more, tokens, capsys):
         ("running", "os", "unlink", 9),  # while the older one is being removed
     ],
 )
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_sigkill_at_any_moment(clip_mode, module, name, count, tokens):
     settings = (
         RICH | dict(clip_mode=clip_mode, eval_interval=2) | ({"state_dir": "scratch"} if name == "pwritev" else {})

@@ -73,6 +73,7 @@ def test_a_base_that_a_copy_made_a_folder_of_stays_too(tokens):
 
 @pytest.mark.parametrize("settings", [SLOW_DECLINE, dict(max_iters=8, eval_interval=2, always_save_checkpoint=False)])
 @pytest.mark.parametrize("accident", ["kill", "signal"])
+@pytest.mark.every_other
 def test_however_often_a_run_is_restarted_it_ends_with_the_same_checkpoints(accident, settings, tokens, monkeypatch):
     """It is killed in every step once, or stopped wherever the whole run saves."""
     with contextlib.suppress(Refusal):
@@ -97,6 +98,8 @@ def test_a_slow_decline_does_not_pass_a_few_steps_at_a_time(tokens):
 
 
 @pytest.mark.parametrize("save", [True, False])
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_a_run_that_ends_diverged_does_not_exit_with_0(save, tokens):
     code, _, err = finish(start("train.py", *flags(**SMALL | SLOW_DECLINE, dataset=tokens, save=save)))
     assert code == 1 and err.splitlines()[-1].startswith("error: the run has ended diverged")
@@ -364,6 +367,8 @@ def test_writes_to_any_place_in_a_file(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_no_sequence_of_accidents_among_several_runs_loses_what_was_reported(seed, tokens, monkeypatch):
     """Each run's last reported checkpoint gives the loss that it gave, wherever the folder of them all now is."""
     chance, real_save, home = random.Random(seed), OutDir.save, Path.cwd()

@@ -33,6 +33,7 @@ def chats(n, seed=0):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_a_dry_run_counts_the_steps_and_tokens_of_the_real_one(seed, capsys):
     chance = random.Random(seed)
     prepared(chats(chance.randint(5, 20), seed) if seed % 3 else [{"text": TEXT[:700]}], tokenizer=LETTERS)

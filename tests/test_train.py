@@ -27,6 +27,7 @@ from refusal import Refusal
 from startup import find_origin
 
 
+@pytest.mark.slow
 def test_the_default_data_set_teaches_more_than_byte_frequencies():
     train.main(
         flags(device="cpu", n_layer=1, n_embd=32, block_size=32, batch_size=16, max_iters=150, learning_rate=0.01)
@@ -65,6 +66,7 @@ def test_epochs_stand_in_for_max_iters(tokens):
     assert settings.read(["--epochs=2", "--max_iters=3"])[0].epochs is None
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tokens):
     ours, theirs = pty.openpty()
     environment = os.environ | {"COLUMNS": "120", "LINES": "30", "TQDM_NCOLS": "120", "TQDM_NROWS": "30"}
@@ -161,6 +163,7 @@ def test_a_broken_token_file_is_refused(content, message, tokens):
         run(tokens)
 
 
+@pytest.mark.slow
 def test_a_refusal_is_one_line_and_help_lists_the_settings(capsys):
     code, _, err = finish(start("train.py", "configure/gpt120b.py", "--host_memory_gb=24", "--device=cpu"))
     assert code == 1 and err.count("\n") == 1 and "GB of host memory" in err
@@ -221,6 +224,7 @@ def test_each_config_fits_its_machine(config, gpu, host, more, parameters, capsy
 
 
 @pytest.mark.parametrize("change", ["--clip_mode=global", "--host_memory_gb=400", "--gradient_accumulation_steps=64"])
+@pytest.mark.slow
 def test_the_settings_that_a_refusal_suggests_do_fit(change):
     words = ["configure/gpt120b.py", *flags(dry_run=True, gpu_memory_gb=141, host_memory_gb=1500), change]
     with pytest.raises(Refusal, match="lacks .* GB") as refusal:

@@ -142,6 +142,8 @@ def test_logits_and_ten_steps_equal_transformers(variant):
 
 
 @pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_with_everything_else(variant, capsys):
     """The running clip is exact while it does not act."""
     theirs = make(variant, num_hidden_layers=4)
@@ -168,6 +170,8 @@ def test_with_everything_else(variant, capsys):
 
 
 @pytest.mark.parametrize("variant", ["gpt_oss", "qwen3_5_moe_text"])
+@pytest.mark.slow
+@pytest.mark.every_other
 def test_the_balance_loss_is_the_same_on_three_ranks_of_which_one_is_idle(variant):
     make(variant)
     usual = settings_for(variant) | dict(max_iters=3, gradient_accumulation_steps=2)
