@@ -263,7 +263,8 @@ int cudaPointerGetAttributes(cudaPointerAttributes* attributes, void* address) {
 // Large copies are left out: they would touch the memory of a model that this machine cannot hold.
 int cudaMemcpyAsync(void* to, const void* from, size_t n, int direction) {
     const void* host = direction == cudaMemcpyHostToDevice ? from : direction == cudaMemcpyDeviceToHost ? to : nullptr;
-    if (host && n > sizeof(double) && !is_pinned(host, n)) {
+    const bool fetches_a_scalar = direction == cudaMemcpyDeviceToHost && n <= sizeof(double);
+    if (host && !fetches_a_scalar && !is_pinned(host, n)) {
         pageable_here++;
         pageable_copies++;
     }

@@ -162,6 +162,7 @@ def watched(train_step):
 def noting_the_plan(open_engine):
     def opened(s, origin, plan, device):
         torch.cuda.reset_peak_memory_stats()  # a scoring pass has a plan of its own
+        graphs.clear()  # and graphs of its own, which have no backward
         figures.update(planned=tensor_bytes(plan), budget=sum(plan.device.values()))
         on_its_way_down = max(Layout(unit.trained).size for unit in model.units(origin.shape)) * s.torch_dtype.itemsize
         slots = plan.device["weight slots"] + plan.device.get("gradient sums", on_its_way_down) - on_its_way_down

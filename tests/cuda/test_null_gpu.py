@@ -284,11 +284,13 @@ def test_bridged_models_stay_within_their_plans(name):
 def test_an_objective_adds_no_sync_and_no_graph(objective):
     """A reference or a teacher scores first. No value is right here, so its scores are all zero."""
     words = [*SMALL, *flags(objective=objective, n_layer=1, block_size=512, max_iters=8, recompute="all")]
+    words += flags(n_embd=2048, n_head=16, n_hidden=4096)  # the plan leaves cuBLAS's workspaces to its reserve
     conversations()
     if objective == "dpo":
         sides = [json.loads(line)["messages"] for line in Path("chats.jsonl").read_text().splitlines()]
         Path("pairs.jsonl").write_text("".join(json.dumps(dict(chosen=a, rejected=b)) for a, b in pairwise(sides)))
         prepare.main(["pairs.jsonl", "--pairs", "--out=chats", "--tokenizer=chats/tokenizer"])
     else:
-        words.append(f"--teacher={ROOT / 'tests/stored/format1/checkpoint'}")
+        succeed("train.py", *SMALL, *flags(device="cpu", dataset="chats", max_iters=0, out_dir="teacher"))
+        words.append("--teacher=teacher/latest")
     assert not faults(probe(*words, "--dataset=chats"))
