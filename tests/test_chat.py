@@ -494,6 +494,7 @@ def test_a_small_model_that_is_taught_a_tool_call_makes_it(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_base_model_learns_to_stop(smollm, instruct, capsys):
     prepare.main(
         [str(ROOT / "data/example.jsonl"), "--out=chats", f"--tokenizer={smollm}", f"--chat_template={instruct}"]
