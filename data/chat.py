@@ -10,7 +10,7 @@ import contextlib
 import hashlib
 import re
 from collections.abc import Iterator
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
@@ -63,6 +63,7 @@ class Chat:
         self._codec, self._special, self._specials_as_text = codec, special, not special_tokens
         self._template = Template(codec, special)
         self._template.variables = self._template_args = template_args or {}
+        self._remembered_ids = lru_cache(1024)(self._ids)  # for the template's own words, which every record has
 
     def prompt(self, messages: Messages, tools: list | None = None, thinking: bool | None = None) -> list[int]:
         messages, tools = self._escaped([[self._template.native(message) for message in messages], tools])
@@ -185,8 +186,11 @@ class Chat:
 
     def _ids_after(self, before: str, text: str) -> list[int]:
         """Some tokenizers treat the start of a text specially, so it is tokenized after an anchor, which is dropped."""
-        for anchor in (before[-_ANCHOR:], "\n", "."):
-            lead, ids = self._ids(anchor), self._ids(anchor + text)
+        end = before[-_ANCHOR:]
+        start = max((found.start() for found in self._special.finditer(end)), default=0)  # nothing reaches across one
+        encode = self._remembered_ids if len(text) < _ANCHOR else self._ids
+        for anchor in (end[start:], "\n", "."):
+            lead, ids = self._remembered_ids(anchor), encode(anchor + text)
             if ids[: len(lead)] == lead:
                 return ids[len(lead) :]
         return self._ids(text)
