@@ -189,10 +189,15 @@ class Chat:
         end = before[-_ANCHOR:]
         start = max((found.start() for found in self._special.finditer(end)), default=0)  # nothing reaches across one
         encode = self._remembered_ids if len(text) < _ANCHOR else self._ids
+        merged: list[int] = []  # the last token of an anchor that ran into the text
         for anchor in (end[start:], "\n", "."):
-            lead, ids = self._remembered_ids(anchor), encode(anchor + text)
+            lead = self._remembered_ids(anchor)
+            if merged and lead == merged:
+                continue
+            ids = encode(anchor + text)
             if ids[: len(lead)] == lead:
                 return ids[len(lead) :]
+            merged = lead[-1:]
         return self._ids(text)
 
     def _ids(self, text: str) -> list[int]:
