@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import model
@@ -17,6 +18,10 @@ from layers import kernels
 from layers.notes import Notes
 from replay import Runner
 from startup import find_origin
+
+# Each error is the median of so many. A gradient of a number or two, such as A_log's, may nearly cancel in one draw,
+# and its relative error then reaches 0.2 in the eager block too.
+DRAWS = 3
 
 
 def on_device(runner, unit, w, x, dy, seeds, keep, remembered=None):
@@ -35,21 +40,29 @@ def in_float64(unit, w, x, dy, seeds, remembered):
     return {"y": y.detach(), "dx": x.grad} | {name: w[name].grad for name in unit.trained}
 
 
+def errors_of_one_draw(s, c, units, unit, device, runner):
+    w, seeds = _selfcheck._random_weights(unit, device), _selfcheck._seeds(units, unit, device)
+    x, dy = (device.put(torch.randn(s.batch_size, s.block_size, c.n_embd).bfloat16()) for _ in range(2))
+    for router in w.keys() & {"mlp.router.weight", "mlp.gate.weight"}:  # two experts get no token
+        x[..., 0], w[router][:2, 0] = 8, -5
+    ours, routing = on_device(runner, unit, w, x, dy, seeds, keep=s.recompute == "auto")
+    eager, _ = on_device(Runner(), unit, w, x, dy, seeds, False, routing)
+    exact = in_float64(unit, w, x, dy, seeds, routing)
+    return {name: [_selfcheck._error(got[name], exact[name]) for got in (ours, eager)] for name in exact}
+
+
 def main(output, *words):
     s, given = settings.read([word for word in words if word != "--ragged"])
     c, device = find_origin(s, given).shape, Device("cuda", torch.bfloat16)
     kernels._shapes_vary = "--ragged" in words
     units, runner, figures = model.units(c), Runner(True, kernels._shapes_vary, c.length_multiple), {}
     for unit in {unit._kind: unit for unit in units[1:-1]}.values():
-        torch.manual_seed(0)
-        w, seeds = _selfcheck._random_weights(unit, device), _selfcheck._seeds(units, unit, device)
-        x, dy = (device.put(torch.randn(s.batch_size, s.block_size, c.n_embd).bfloat16()) for _ in range(2))
-        for router in w.keys() & {"mlp.router.weight", "mlp.gate.weight"}:  # two experts get no token
-            x[..., 0], w[router][:2, 0] = 8, -5
-        ours, routing = on_device(runner, unit, w, x, dy, seeds, keep=s.recompute == "auto")
-        eager, _ = on_device(Runner(), unit, w, x, dy, seeds, False, routing)
-        for name, exact in in_float64(unit, w, x, dy, seeds, routing).items():
-            figures[f"{unit.name} {name}"] = [_selfcheck._error(got[name], exact) for got in (ours, eager)]
+        draws = []
+        for seed in range(DRAWS):
+            torch.manual_seed(seed)
+            draws.append(errors_of_one_draw(s, c, units, unit, device, runner))
+        for name in draws[0]:
+            figures[f"{unit.name} {name}"] = np.median([draw[name] for draw in draws], axis=0).tolist()
     Path(output).write_text(json.dumps(figures))
 
 
