@@ -28,9 +28,8 @@ _MODELS = {"openai/gpt-oss-20b": {"num_local_experts": 16}, "Qwen/Qwen3-30B-A3B-
 
 
 def _with_adapters(o: Options, name: str, folder: Path, **changes: Any) -> Options:
-    return derived(
-        o, *published.stand_in(name, folder, vocab_size=512, **changes), "--lora_rank=16", "--dtype=bfloat16"
-    )
+    shape = published.stand_in(name, folder, **changes | {"vocab_size": 512})
+    return derived(o, *shape, "--lora_rank=16", "--dtype=bfloat16")
 
 
 def _publish(o: Options) -> int:

@@ -107,6 +107,11 @@ def test_the_gpu_check_in_its_small_form(monkeypatch):
     assert figures("predict", "configure/gpt124m.py", *own_rates)["rates"]["tflops"] < 10
 
 
+def test_the_gpu_check_times_the_decoding_of_both_packed_forms():
+    assert figures("gpu-check", "--device=cpu", "--parts=decoding") == {"decoding": "ok"}
+    assert Path("gpu-check.md").read_text().count("ms a block") == 2
+
+
 def test_the_gpu_check_names_its_parts_and_hands_them_the_machine():
     with pytest.raises(Refusal, match="did you mean parity"):
         bench.main(["gpu-check", "--parts=party"])
