@@ -273,8 +273,7 @@ BRIDGED = {  # at their full width, with one layer of each kind
 }
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", BRIDGED)
+@pytest.mark.parametrize("name", only(BRIDGED, "zai-org/GLM-4.5-Air"))
 def test_bridged_models_stay_within_their_plans(name):
     shape = published.stand_in(name, Path("shape"), **BRIDGED[name])
     words = flags(block_size=4096, batch_size=2, step_tokens=24576, max_iters=8, recompute="all", clip_mode="running")
@@ -285,7 +284,7 @@ def test_bridged_models_stay_within_their_plans(name):
     assert not faults(figures) and figures["graphs"]
 
 
-@pytest.mark.parametrize("objective", only(["dpo", "distill"], "dpo"))
+@pytest.mark.parametrize("objective", ["dpo", "distill"])
 def test_an_objective_adds_no_sync_and_no_graph(objective):
     """A reference or a teacher scores first. No value is right here, so its scores are all zero."""
     words = [*SMALL, *flags(objective=objective, n_layer=1, block_size=512, max_iters=8, recompute="all")]
