@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -17,6 +18,10 @@ from torch import Tensor
 from configure import machine
 from ranks import Ranks
 from refusal import Refusal
+
+# A forked child does not inherit the mappings of `host_empty`, and puts its own memory at their addresses. If it
+# collected one that the parent had left as garbage, it would unmap that memory. So it collects only what it makes.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 class Span(NamedTuple):

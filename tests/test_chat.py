@@ -1,5 +1,6 @@
 """Conversations: what is trained on, by published chat templates and by odd ones; and what the summary admits."""
 
+import gc
 import json
 import os
 import pickle
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 from helpers import ROOT, SMALL, assert_same, finish, flags, log, run, saved, start
 from test_prepare import LETTERS, parquet, prepared
@@ -22,6 +24,7 @@ import sample
 import train
 from data import loader, prepare, records, template, tokenizer, workers
 from data.chat import Chat
+from device import host_empty
 from refusal import Refusal
 
 PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -382,6 +385,28 @@ def test_a_record_that_a_worker_cannot_finish_is_named(fault, monkeypatch):
             "--chat_template=a.jinja",
             tokenizer=LETTERS,
         )
+
+
+def test_a_worker_survives_the_host_memory_that_an_earlier_run_left_as_garbage(monkeypatch):
+    def rows(self, messages, tools, real=Chat.rows):
+        lists = [[i] for i in range(1_000_000)]  # they take the addresses at which the parent has its buffers
+        gc.collect()
+        assert lists[-1] == [999_999]
+        return real(self, messages, tools)
+
+    conversations = [{"prompt": "Q", "completion": "A"}] * 2
+    Path("a.jinja").write_text(odd().replace("</s>", "<end>"))
+    clean = prepared(conversations, "in.jsonl", "--chat_template=a.jinja", tokenizer=LETTERS)
+    monkeypatch.setattr(Chat, "rows", rows)
+    gc.disable()  # so that the garbage is still there when the workers fork
+    try:
+        cycle = [host_empty(1 << 20, torch.uint8) for _ in range(256)]
+        cycle.append(cycle)
+        del cycle
+        found = prepared(conversations, "in.jsonl", "--chat_template=a.jinja", tokenizer=LETTERS)
+    finally:
+        gc.enable()
+    assert found == clean
 
 
 @pytest.mark.slow
