@@ -25,7 +25,7 @@ from formats import _holds, _published, adapter, carried, checksums, reading, te
 from formats._bridge_names import Renamed
 from formats.arrangement import Arrangement
 from formats.tensors import Stored, dtype_of
-from formats.writing import INDEX, STATE, NotFinite, sync, write
+from formats.writing import INDEX, STATE
 from layers._packing import CODES, SCALES, Packing
 from layers.tuning import A, B
 from ranks import Ranks
@@ -33,8 +33,6 @@ from refusal import Refusal, _warn
 from state import States
 from zoo import quantised
 from zoo._bridge import Bridged
-
-__all__ = ["FORMAT", "INDEX", "SIDE_FILES", "STATE", "Folder", "NotFinite", "sync", "write"]
 
 FORMAT = 1
 PROCESSOR_FILES = (  # of a model that also sees; they are carried along unread

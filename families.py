@@ -142,15 +142,6 @@ def check_trainable(config: Config, name: object, block_size: int) -> None:
         )
 
 
-def sliding_window(config: dict[str, Any]) -> int | None:
-    """The longest context for which the model's attention is plain causal attention, if there is a limit."""
-    sliding = config["model_type"] in ("mistral", "gpt_oss")
-    if config["model_type"].startswith("qwen") and config.get("use_sliding_window"):
-        kinds, full_layers = config.get("layer_types"), config.get("max_window_layers", 28)
-        sliding = "sliding_attention" in kinds if kinds else full_layers < config["num_hidden_layers"]
-    return config.get("sliding_window", 4096) if sliding else None
-
-
 def write_config(c: GPT, original: dict[str, Any], dtype: str, context: int) -> dict[str, Any]:
     """All of `c`: in the usual keys, and under one more key whatever those cannot say."""
     if isinstance(c, _bridge.Bridged):

@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers import _assembly, rotary
-from layers._released import *  # noqa: F403
 from layers.attention import attend
 from layers.notes import Notes
 from layers.tuning import Tuning, linear
@@ -167,9 +166,8 @@ def bound(function: Callable[..., Any], *arguments: object) -> Callable[..., Any
     return partial(function, *arguments)
 
 
-def block_unit(c: GPT, layer: int, shapes: Shapes, template: Callable[..., Tensor], *parts: Callable) -> Unit:
-    unit = Unit(f"block{layer}", shapes, template, c.init, f"model.layers.{layer}.", compilable=not c.tile)
-    return _assembly.as_block(unit, c, parts)
+def block_unit(c: GPT, layer: int, shapes: Shapes, template: Callable[..., Tensor]) -> Unit:
+    return Unit(f"block{layer}", shapes, template, c.init, f"model.layers.{layer}.", compilable=not c.tile)
 
 
 def units(c: GPT) -> list[Unit]:

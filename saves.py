@@ -13,15 +13,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Protocol
 
-from checkpoint import STATE, NotFinite
+from formats.writing import STATE, NotFinite
 from refusal import Refusal
 from runs import terminal
 from runs.health import Health
-from runs.outdir import OutDir, Progress, manifest_of
-from runs.resuming import restore
+from runs.outdir import manifest_of
 from runs.run import Run
-
-__all__ = ["OutDir", "Progress", "Saver", "restore"]
 
 _PATIENCE = 10  # non-finite steps in a row that end a run
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)

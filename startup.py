@@ -29,7 +29,7 @@ from ranks import Ranks
 from refusal import Refusal, _warn
 from replay import Runner
 from runs import _outlook, _sameness, _scoring, resuming, side_files, stopping
-from runs.origin import Origin, _may_continue, check_base_will_stay, find_origin, identity
+from runs.origin import Origin, _may_continue, check_base_will_stay, find_origin
 from runs.outdir import OutDir, Progress, manifest_of
 from runs.run import Run
 from stream import Engine
@@ -146,7 +146,7 @@ def _look(s: Settings, given: dict[str, Any], ranks: Ranks, reading: contextlib.
     newest, chosen = _newest(s, given, ranks), given
     seen = newest and newest.resolve()
     if newest and s.init_from == "resume":
-        chosen = resuming.own_settings(checkpoint.Folder(str(newest), reading=reading), given, ranks.rank)
+        chosen = resuming.own_settings(checkpoint.Folder(str(newest), reading=reading), given)
         s = settings.complete(Settings(**chosen))
     origin = find_origin(s, given, newest, reading)
     if loader.find(s.dataset) or s.dataset == "stdlib":
@@ -309,7 +309,9 @@ def _progress(s: Settings, origin: Origin, record: dict[str, Any], ranks: Ranks)
         if s.eval_only:  # which is no part of the run, for wandb either
             return replace(progress, wandb_id=secrets.token_hex(8))
         if "data" in record:
-            resuming.follow_data(s, origin.folder, record["data"], progress, ranks.rank)
+            resuming.follow_data(s, origin.folder, record["data"], progress)
         return progress
     manifest = manifest_of(origin.folder.path) if origin.folder and s.eval_only else None
-    return Progress(identity(s.init_from), wandb_id=secrets.token_hex(8), iter=manifest.step if manifest else 0)
+    return Progress(
+        _sameness.identity(s.init_from), wandb_id=secrets.token_hex(8), iter=manifest.step if manifest else 0
+    )

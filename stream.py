@@ -28,14 +28,12 @@ from engine._slots import Slots
 from engine._weighing import StepObjective, Weighing
 from engine.gradients import Gradients, Optimize
 from engine.lanes import Lanes
-from engine.records import RING, Batch, Step, _side_of, real_tokens
+from engine.records import Batch, Step, _side_of, real_tokens
 from engine.statistics import Totals
 from engine.waiting import Waiting
 from layers.unit import Unit, Weights, lowest_trained
 from replay import Runner
 from state import HostState, States
-
-__all__ = ["RING", "Batch", "Engine", "Step"]
 
 
 class Engine:

@@ -20,6 +20,7 @@ from benchmarks.options import Options, derived
 from configure import _predictor, machine
 from device import Device, host_empty
 from engine._slots import Slots
+from formats import writing
 from layers._packing import CODES, SCALES, random_bytes
 from replay import Runner
 from startup import find_origin
@@ -54,7 +55,7 @@ def _publish(o: Options) -> int:
             for piece, matrix, tiles in zip(pieces, matrices, scales.view(torch.float32).view(packing.tiles)):
                 tensors |= {piece: matrix.clone(), f"{piece}_scale_inv": tiles.clone()}
     save_file(tensors, Path(o.init_from, "model.safetensors"))
-    checkpoint.sync(Path(o.init_from, "model.safetensors"))
+    writing.sync(Path(o.init_from, "model.safetensors"))
     return n
 
 

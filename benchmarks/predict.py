@@ -17,8 +17,6 @@ from runs.run import row_flop
 from startup import find_origin, planner_of
 from zoo.experts import Mixture
 
-__all__ = ["MACHINES", "Rates", "run", "simulate"]
-
 
 def _card(o: Options) -> _cards.Card:
     """The named machine, with the user's own rates in place of its."""

@@ -27,7 +27,7 @@ from configure import machine
 from configure.plan import count, gb
 from device import Device, host_empty
 from disk import Scratch, bypass_cache, move_bytes, whole_sectors
-from formats import checksums, tensors
+from formats import checksums, tensors, writing
 from startup import find_origin
 
 
@@ -65,7 +65,7 @@ def _published(folder: Path, states: state.States, config: bytes) -> checkpoint.
     (folder / "config.json").write_bytes(config)
     named = {s.unit.prefix + name: t.clone() for s in states.values() for name, t in s.layout.bind(s.weight).items()}
     save_file(named, folder / "model.safetensors")
-    checkpoint.sync(folder / "model.safetensors")
+    writing.sync(folder / "model.safetensors")
     return checkpoint.Folder(str(folder))
 
 
@@ -101,10 +101,10 @@ def run(o: Options) -> dict[str, Any]:
     def save_and_resume(checked: bool) -> None:
         path, kind = folder / "paired", "checked" if checked else "unchecked"
         # A virtual machine can be three times slower on memory and blocks that it has not just used.
-        checkpoint.write(path, states, files, device.ranks)
+        writing.write(path, states, files, device.ranks)
         shutil.rmtree(path)
         with contextlib.nullcontext() if checked else _unchecked():
-            timed(f"save, {kind}", 12 * n, checkpoint.write, path, states, files, device.ranks)
+            timed(f"save, {kind}", 12 * n, writing.write, path, states, files, device.ranks)
             timed(f"resume, {kind}", 12 * n, checkpoint.Folder(str(path)).load, states, True)
         if not checked:  # a checkpoint with no checksums has every value checked to be finite instead
             timed("resume, finite only", 12 * n, checkpoint.Folder(str(path)).load, states, True)
@@ -115,7 +115,7 @@ def run(o: Options) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(dir=machine.existing(Path(o.out_dir))) as name:
             folder, cold = Path(name), n * state.cold_bytes(o.torch_dtype)
             timed("disk write", 12 * n, _sequential, folder / "bare", os.pwritev, 12 * n, buffer)
-            timed("save", 12 * n, checkpoint.write, folder / "saved", states, files, device.ranks)
+            timed("save", 12 * n, writing.write, folder / "saved", states, files, device.ranks)
             timed("disk read", 12 * n, _sequential, folder / "bare", os.preadv, 12 * n, buffer)
             saved = checkpoint.Folder(str(folder / "saved"))
             timed("resume", 12 * n, saved.load, states, True)

@@ -22,8 +22,6 @@ from refusal import Refusal
 from zoo import _bridge_check
 from zoo._bridge import Bridged
 
-__all__ = ["RESERVE", "Plan", "Planner", "checkpoint_room", "count", "gb"]
-
 RESERVE = "reserve"  # the part that is no tensor: the runtime, the CUDA context and fragmentation
 # Beside kept activations, this share of their size stays free. RAM has other users, and malloc gives little back.
 _KEPT_MARGIN_ON_GPU, _KEPT_MARGIN_IN_RAM = 0.05, 1.0

@@ -21,8 +21,6 @@ from data.template import CLOSE, MARK, OPEN, Messages, Template, Turn, inline_re
 from data.tokenizer import backend, spelling_of_specials
 from refusal import Refusal
 
-__all__ = ["PLAIN", "Chat", "Messages"]
-
 PLAIN = (  # for --chat_template=plain: needs no token that a base model lacks
     "{% if bos_token and bos_token != eos_token %}{{ bos_token }}{% endif %}"
     "{% if tools %}{{ 'Tools:\\n' + tools | tojson + '\\n\\n' }}{% endif %}"
@@ -68,11 +66,6 @@ class Chat:
     def prompt(self, messages: Messages, tools: list | None = None, thinking: bool | None = None) -> list[int]:
         messages, tools = self._escaped([[self._template.native(message) for message in messages], tools])
         return self._ids(self._template.render(messages, tools, True, thinking))
-
-    def encode(self, messages: Messages) -> tuple[np.ndarray, np.ndarray, set[int]]:
-        """The ids and the mask of the conversation's last row, which is usually all of it; and the ending tokens."""
-        encoded = self.rows(messages)
-        return *encoded.rows[-1], encoded.stops
 
     def rows(
         self, messages: Messages, tools: list | None = None, template_args: dict | None = None, one_row: bool = False

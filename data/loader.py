@@ -125,11 +125,6 @@ class Rows(NamedTuple):
     def targets(self) -> int:
         return sum(int((y != IGNORE).sum()) for _, y in self.rows)
 
-    @property
-    def pairs(self) -> float:
-        """How many (query, earlier key) pairs causal attention works on."""
-        return sum(len(x) ** 2 / 2 for x, _ in self.rows)
-
     def batches(
         self, batch_size: int, rank: int = 0, ranks: int = 1, multiple: int = 1, overhead: float | None = None
     ) -> list[Batch]:

@@ -16,8 +16,8 @@ from torch.fx import Graph, Node
 aten = torch.ops.aten
 
 
-def options(ragged: bool = False) -> dict[str, Any]:
-    """For `torch.compile`. They are the same whether or not the rows are `ragged`."""
+def options() -> dict[str, Any]:
+    """For `torch.compile`."""
     config.fallback_random = True  # or two graphs of one template would draw different dropout masks
     torch._dynamo.config.recompile_limit = 64  # every template counts against one limit
     # A kept graph then leaves out what is cheap to work out again, such as SwiGLU's product: a third of its memory.

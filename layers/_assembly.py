@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -93,13 +92,6 @@ def _in_tiles(c: Any, w: Weights, x: Tensor, notes: Notes) -> Tensor:
             return results[-1]
         mixed.append(found["mix"](w, results[len(found["aside"]) :], notes))
         del results
-
-
-def as_block(unit: Unit, c: Any, parts: Sequence[Callable]) -> Unit:
-    """Any `parts` state the costs before, across and after the work that mixes tokens, from (c, load)."""
-    if not parts:
-        return replace(unit, costs=Measured(unit, "block", c.n_embd))
-    return replace(unit, costs=partial(costs.block, [partial(part, c) for part in parts], c.tile, unit.shapes))
 
 
 def checked(units: list[Unit], width: int) -> list[Unit]:

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers import kernels
-from layers.costs import Costs, Load, pairs
 from layers.notes import Notes
 
 
@@ -43,22 +42,6 @@ def attend(
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))
     return y.transpose(1, 2).flatten(2)
-
-
-def attention_costs(load: Load, width: int, heads: int, key_heads: int, size: int, window: int, long: bool) -> Costs:
-    Q, KV, lse = heads * size, key_heads * size, 4 * load.tokens * heads
-    saved = load.size(2 * Q + 2 * KV) + lse  # q, k, v and the output
-    if not long:
-        # Flash sums the queries' gradient in fp32, and gives each query head a key's and a value's gradient of its own.
-        gradients = load.size(width + 4 * Q + 2 * KV) + 4 * load.tokens * Q
-        return Costs(attention=4 * Q * pairs(load, window), saved=saved, saved_compiled=saved, scratch=gradients)
-    return Costs(
-        attention=4 * Q * pairs(load, window),
-        saved=saved + load.size(Q),  # the output by heads, and joined
-        remembered_if_roomy=0 if window else load.size(Q) + lse,
-        scratch=load.size(width + Q + 2 * KV) + 4 * load.tokens * Q // key_heads,  # gradients; one head's in fp32
-        forward_scratch=load.size(width),
-    )
 
 
 def _attend_long(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None, notes: Notes) -> Tensor:

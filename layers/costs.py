@@ -4,9 +4,7 @@ Memory is counted as an eager run holds it unless a figure says otherwise. A com
 difference is the margin for the workspaces of cuDNN and cuBLAS.
 """
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -21,10 +19,6 @@ class Load(NamedTuple):
     def size(self, elements: float) -> int:
         """The bytes of that many elements for each token."""
         return int(self.tokens * self.itemsize * elements)
-
-    def traffic(self, elements: float) -> int:
-        """The same for what compiled kernels read and write. Eager ones are not fused, and move about twice that."""
-        return self.size(elements) * (1 if self.compiled else 2)
 
 
 @dataclass(frozen=True)
@@ -78,44 +72,7 @@ class Costs:
         return self.saved_compiled if load.compiled else self.saved
 
 
-def product(load: Load, n_in: int, n_out: int, last: bool = False) -> Costs:
-    flop = 2 * load.tokens * n_in * n_out
-    return Costs(products=flop, last_product=flop * last)
-
-
-def norm(load: Load, width: int) -> Costs:
-    """It keeps its output before and after the scale, and beside bfloat16 it works in fp32."""
-    in_fp32 = 3 * load.tokens * width * (load.itemsize == 2)
-    return Costs(saved=load.size(2 * width + 2) + in_fp32, scratch=8 * load.tokens * width)
-
-
 def pairs(load: Load, window: int = 0) -> float:
     """How many (query, key) pairs causal attention works on."""
     reach = min(window or load.length, load.length)
     return load.tokens * reach * (1 - reach / load.length / 2)
-
-
-def block(parts: list[Callable[[Load], Costs]], tile: int, shapes: dict[str, tuple[int, ...]], load: Load) -> Costs:
-    """A block's costs, from those of its parts: token-wise work, work across the tokens, and token-wise work again."""
-    sizes = [math.prod(shape) for shape in shapes.values()]
-    if tile:
-        load = load._replace(compiled=False)
-    before, across, after = (part(load) for part in parts)
-    whole = before + across + after
-    if not tile:
-        gradients = load.itemsize * (sum(sizes) if load.compiled else max(sizes))  # eagerly, one at a time
-        forward_scratch = across.saved + max(before.forward_scratch, after.forward_scratch, across.forward_scratch)
-        return replace(whole, weight_gradients=gradients, forward_scratch=forward_scratch)
-
-    # Tiles keep only their inputs, and each is computed once more in backward. Their gradients add up in fp32.
-    one_tile = [part(load._replace(tokens=min(tile, load.tokens))) for part in (parts[0], parts[2])]
-    return replace(
-        whole,
-        last_product=after.products + after.experts,
-        repeated=whole.products + whole.experts,
-        saved=across.saved,
-        saved_compiled=across.saved,
-        scratch=across.scratch + max(part.working for part in one_tile),
-        weight_gradients=(4 + load.itemsize) * sum(sizes),
-        forward_scratch=across.saved + across.forward_scratch + max(part.forward_scratch for part in one_tile),
-    )

@@ -5,7 +5,6 @@ Beside a stack of E experts they are (E·rank, in) and (out, rank·E), as peft h
 """
 
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -119,27 +118,9 @@ def _init(others: Callable[..., Tensor], adapters: Shapes, name: str, n: int, ge
 
 def _costs(unit: Unit, forward_only: bool, load: Load) -> Costs:
     """The unit's own costs, with its adapters, and without the gradients of what is frozen."""
-    measured = isinstance(unit.costs, Measured)  # then from the template as it now is, adapters and all
     own = replace(unit.costs, unit=unit)(load) if isinstance(unit.costs, Measured) else unit.costs(load)
     if forward_only:
         forward = ("products", "experts", "attention", "forward_scratch", "forward_traffic", "forward_launches")
         without_backward = 2 * (own.products + own.experts + own.attention)
         return Costs(**{name: getattr(own, name) for name in forward}, spared=without_backward)
-    if measured:
-        return own
-    adapters = {name: shape for name, shape in unit.shapes.items() if name.endswith((A, B))}
-    sizes = {name: math.prod(shape) for name, shape in unit.shapes.items() if name not in adapters}
-
-    def frozen_share(dimensions: int) -> float:
-        names = [name for name in sizes if len(unit.shapes[name]) == dimensions]
-        return sum(sizes[name] for name in names if name in unit.frozen) / max(1, sum(map(sizes.__getitem__, names)))
-
-    adapted_outputs = sum(shape[0] for name, shape in adapters.items() if name.endswith(B))
-    adapted_inputs = sum(shape[1] for name, shape in adapters.items() if name.endswith(A))
-    trained_share = min(1, sum(map(math.prod, unit.trained.values())) / max(sizes.values()))
-    return replace(own, weight_gradients=int(own.weight_gradients * trained_share)) + Costs(
-        products=2 * load.tokens * sum(map(math.prod, adapters.values())),
-        spared=own.products * frozen_share(2) + own.experts * frozen_share(3),
-        forward_traffic=load.traffic(adapted_inputs + 2 * adapted_outputs),
-        backward_traffic=load.traffic(4 * adapted_inputs + 4 * adapted_outputs),
-    )
+    return own

@@ -13,10 +13,8 @@ from configure.settings import SHAPE, Settings, for_run, listed, new_model
 from data import loader
 from refusal import Refusal
 from runs import _sameness, choice, resuming
-from runs._sameness import WAY_OUT, identity
+from runs._sameness import WAY_OUT
 from runs.outdir import manifest_of
-
-__all__ = ["Origin", "check_base_will_stay", "find_origin", "identity"]
 
 
 @dataclass

@@ -20,9 +20,9 @@ import checkpoint
 import hub
 from configure import machine
 from configure.plan import gb
-from formats import _holds
+from formats import _holds, writing
 from formats.arrangement import PLAIN, Arrangement
-from formats.writing import file_names, saved_states
+from formats.writing import file_names, saved_states, sync
 from ranks import Ranks
 from refusal import Refusal
 from stream import Engine
@@ -170,17 +170,15 @@ class OutDir:
                 + self._kept_bases()
             )
 
-    def tidy(self, overwrite: bool = False) -> None:
-        """Restore lost links, and remove what a killed save has left. With `overwrite`, remove every checkpoint."""
+    def tidy(self) -> None:
+        """Restore lost links, and remove what a killed save has left."""
         for link in (self.path / name for name in _LINKS):
             if link.is_dir() and not link.is_symlink() and manifest_of(link):  # a copy has made a folder of it
                 folder = link.rename(self.path / f"step-0-{secrets.token_hex(4)}")
                 self._link(link.name, folder)
-            if overwrite and link.is_symlink():
-                link.unlink()
         run = None  # the newest: a base that an overwritten run has left behind gets no link back
         for folder, manifest in self._folders().items():
-            if overwrite or (folder / _UNFINISHED).exists():
+            if (folder / _UNFINISHED).exists():
                 _remove(folder, manifest)
                 continue
             run = run or ("latest" in manifest.links and manifest.run) or None
@@ -226,20 +224,20 @@ class OutDir:
                 raise OSError(f"out_dir {self.path} has vanished")
             folder.mkdir(parents=True)
             (folder / _UNFINISHED).write_bytes(hub.to_json(manifest._asdict()))
-            checkpoint.sync(folder / _UNFINISHED)
+            sync(folder / _UNFINISHED)
 
         def finish() -> None:
             (folder / _UNFINISHED).rename(folder / _MANIFEST)
-            checkpoint.sync(folder)
+            sync(folder)
             for name in manifest.links:
                 self._link(name, folder)
-            checkpoint.sync(self.path)
+            sync(self.path)
             with contextlib.suppress(OSError):  # the save stands, and the next will try this again
                 self._remove_replaced(manifest)
 
         try:
             ranks.together(begin, everyone=False)
-            checkpoint.write(folder, engine.states, files, ranks, optimizer, arrangement)
+            writing.write(folder, engine.states, files, ranks, optimizer, arrangement)
             ranks.together(finish, everyone=False)
         finally:
             if ranks.rank == 0 and folder.exists() and not _is_whole(folder):

@@ -29,7 +29,7 @@ _FOLLOW_THE_MACHINE = ("device", "dtype", "compile")
 _MOST_COUNTED = 10**9
 
 
-def own_settings(folder: checkpoint.Folder, given: dict[str, Any], rank: int = 0) -> dict[str, Any]:
+def own_settings(folder: checkpoint.Folder, given: dict[str, Any]) -> dict[str, Any]:
     """The settings that a checkpoint recorded, with the `given` ones on top."""
     folder.check_record()
     state = folder.state or {}
@@ -118,7 +118,7 @@ def progress_of(folder: checkpoint.Folder) -> Progress:
         raise Refusal(f"{folder.name}/{checkpoint.STATE} is malformed: {error!r}") from None
 
 
-def follow_data(s: Settings, folder: checkpoint.Folder, now: dict[str, Any], progress: Progress, rank: int) -> None:
+def follow_data(s: Settings, folder: checkpoint.Folder, now: dict[str, Any], progress: Progress) -> None:
     """Move `progress` to its place in the data as that is `now`, or refuse."""
     then = (folder.state or {}).get("data", now)
     if then["train"] == now["train"]:

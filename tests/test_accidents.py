@@ -36,7 +36,7 @@ import checkpoint
 import sample
 import train
 from data import prepare
-from formats import checksums
+from formats import checksums, writing
 from ranks import Ranks
 from refusal import Refusal
 from report import Report
@@ -88,13 +88,13 @@ def test_a_diverged_model_is_set_aside_and_a_slow_decline_does_not_pass(tokens, 
 
 def test_a_state_that_could_not_be_loaded_is_never_saved(tokens, monkeypatch):
     run(tokens, max_iters=3)
-    before, real = saved("out/latest"), checkpoint.write
+    before, real = saved("out/latest"), writing.write
 
     def with_an_overflowed_moment(folder, states, *rest):
         next(states["block1"].windows(write=True))[1].v[5] = np.inf
         real(folder, states, *rest)
 
-    monkeypatch.setattr(checkpoint, "write", with_an_overflowed_moment)
+    monkeypatch.setattr(writing, "write", with_an_overflowed_moment)
     with pytest.raises(Refusal, match=r"\.v holds a non-finite value"):
         run(tokens)
     assert_same(saved("out/latest"), before)
@@ -279,7 +279,7 @@ def test_half_a_line_in_the_log_costs_no_other(rest, tokens):
     assert run(tokens) == [whole[0], *whole[2:]]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Run, "val_loss"), (checkpoint, "write")])
+@pytest.mark.parametrize(("owner", "name"), [(Run, "val_loss"), (writing, "write")])
 def test_sigterm_in_an_evaluation_or_a_save_saves_once_and_stops(owner, name, tokens, monkeypatch, capsys):
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: (log() and os.kill(os.getpid(), signal.SIGTERM), real(*args))[1])

@@ -27,6 +27,7 @@ import train
 from benchmarks import published
 from data import loader, prepare
 from device import Device
+from layers.costs import Load
 from layers.tuning import Tuning
 from refusal import Refusal
 from resident import Resident, tensors
@@ -225,7 +226,7 @@ def test_frozen_weights_count_two_thirds_and_those_below_backward_one_third():
     names = [name for unit in model.units(TINY)[:3] for name in unit.named]
     block, head = 2 * 16 * 16 + 2 * 16 * 8 + 3 * 16 * 24, 16 * 37
     frozen = frozenset(name for name in names if "layers.1.input" not in name)
-    load = model.Load(1, 1)
+    load = Load(1, 1)
     costs = [unit.costs(load) for unit in model.units(replace(TINY, tuning=Tuning(frozen)))]
     assert sum(c.model_flop for c in costs) == (2 + 4 + 6) * block + 6 * head + (1 + 3 + 3) * 2 * 16
 

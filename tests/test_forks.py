@@ -2,14 +2,14 @@
 
 import json
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ADAMW, ROOT, TINY, assert_near, assert_same, batches_of, engine_of, log, run, saved
+from helpers import ADAMW, ROOT, TINY, assert_near, assert_same, batches_of, engine_of, run, saved
 from test_engine import check_gradients
 from test_zoo import FAMILIES, shape_of
 from torch.utils.flop_counter import FlopCounterMode
@@ -26,6 +26,7 @@ from engine.records import PaddedBatch, real_tokens
 from gradcheck import streamed_gradients
 from layers.attention import attend
 from layers.costs import Costs, Load
+from layers.notes import Notes
 from layers.tuning import Tuning
 from layers.unit import Side
 from model import GPT
@@ -33,8 +34,6 @@ from refusal import Refusal
 from replay import Runner
 from resident import Resident, tensors
 from stream import Batch
-from tiles import tiled
-from zoo import qwen3_5
 
 WAYS = {
     "kept": (0, dict(keep=3)),
@@ -180,7 +179,9 @@ def by_hand(c, weights, batches, n):
         x = start = w["model.embed_tokens.weight"][batch.x]
         for layer in range(3):
             own = {name.removeprefix(f"model.layers.{layer}."): t for name, t in w.items()}
-            attended = attend(*model.before_attention(TINY, own, x, model.positions_of(x)))
+            attended = attend(
+                *c.qkv(own, c.norm(own, "input_layernorm", x), Notes(positions=torch.arange(x.size(1))[None]))
+            )
             x = x + model.linear(own, "self_attn.o_proj", attended)
             y = model.mlp(own, c.norm(own, "post_attention_layernorm", x) + start * (layer != 1))
             early = y.sum(-1) if layer == 0 else early  # noqa: F821
@@ -370,39 +371,6 @@ def test_a_new_norms_scale_starts_as_the_others_do(variant, start):
     c = forked(c, shapes=lambda self, layer: usual(self, layer) | {"ln_3.weight": (32,)})
     with engine_of(c) as engine:
         assert (tensors(engine.states)["model.layers.1.ln_3.weight"] == start).all()
-
-
-def released_block(c, w, x, notes=None):
-    q, k, v = tiled(lambda *args: model.before_attention(c, *args), c.tile, w, x, model.positions_of(x))
-    return tiled(lambda *args: model.after_attention(c, *args), c.tile, w, x, attend(q, k, v, long=c.tile > 0))[0]
-
-
-@dataclass(frozen=True)
-class AsReleased(GPT):
-    def block(self, layer):
-        costs = model.before_costs, lambda c, load: model.across_costs(c, load, 0), model.after_costs
-        shapes = model.attention_shapes(self) | model.mlp_shapes(self, self.n_hidden)
-        return model.block_unit(self, layer, shapes, model.bound(released_block, self), *costs)
-
-
-@pytest.mark.parametrize("tile_size", [8, 64])
-def test_a_fork_with_a_block_and_costs_of_its_own_trains_as_before(tile_size, tokens, building):
-    expected = run(tokens, "plain", tile_size=tile_size, dropout=0.1)
-    building(AsReleased)
-    assert run(tokens, tile_size=tile_size, dropout=0.1) == expected == log()
-
-
-def test_a_fork_that_overrides_qwens_second_half_still_has_its_way():
-    c = shape_of("qwen3_5_text")
-    losses = []
-    for parts in (
-        {},
-        dict(second_half=lambda *args: qwen3_5.Qwen35.second_half(*args)),
-        dict(second_half=lambda _, w, x, *rest: x),
-    ):
-        with engine_of(forked(c, **parts)) as engine:
-            losses.append(engine.loss(batches_of(0)[0]))
-    assert losses[0] == losses[1] != losses[2]
 
 
 class ValueTable(GPT):

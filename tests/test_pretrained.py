@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 
 import checkpoint
 import hub
-import model
 import sample
 import train
 from configure.settings import Settings, follow_device
@@ -71,7 +70,7 @@ def our_logits(folder, x):
     origin = Origin(folder.shape, folder)
     with open_engine(s, origin, plan_run(s, origin, Ranks(), show=False), Device()) as engine:
         w, (hidden,) = engine.forward([x])
-        return model.logits(folder.shape, w, hidden)
+        return folder.shape.logits(w, hidden)
 
 
 def assert_same_logits(folder, theirs, atol=5e-6):

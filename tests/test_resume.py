@@ -99,8 +99,8 @@ def test_a_signal_saves_and_stops(number, tokens, monkeypatch):
 def test_a_second_run_is_refused_and_a_second_ctrl_c_quits_at_once(tokens):
     script = Path("slow.py").absolute()
     script.write_text(
-        f"import sys, time\nsys.path.insert(0, {str(ROOT)!r})\nimport checkpoint, train\n"
-        "checkpoint.write = lambda *_: print('saving', file=sys.stderr) or time.sleep(600)\ntrain.main(sys.argv[1:])"
+        f"import sys, time\nsys.path.insert(0, {str(ROOT)!r})\nimport train\nfrom formats import writing\n"
+        "writing.write = lambda *_: print('saving', file=sys.stderr) or time.sleep(600)\ntrain.main(sys.argv[1:])"
     )
     process = start(script, *flags(**SMALL | dict(max_iters=10**6, eval_iters=0), dataset=tokens))
     wait_for_steps(process, 2)

@@ -3,7 +3,6 @@
 B rows, T positions, C width, E experts, k chosen for each token, I an expert's width.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import model
-from layers import costs
-from layers.costs import Costs, Load
 from layers.notes import Notes, Statistics
 from model import GPT, Shapes, Unit, Weights
 from refusal import Refusal
-from tiles import tiled
 from zoo import configs
 from zoo.grouped import Groups
 
-# (weights, x, the router's logits, the chosen experts) -> the branch's output
-Mix = Callable[[Weights, Tensor, Tensor, Tensor], Tensor]
 SWIGLU_PIECES = {  # Qwen's files may hold these stacks as a set of tensors for each expert
     "mlp.experts.gate_up_proj": ("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
     "mlp.experts.down_proj": ("mlp.experts.{}.down_proj.weight",),
@@ -53,24 +47,6 @@ def read_sizes(config: dict[str, Any], width_key: str) -> dict[str, Any]:
     if n_active > n_experts:
         raise Refusal(f"num_experts_per_tok={n_active} is more than the {n_experts} experts")
     return {"n_experts": n_experts, "n_active": n_active, "expert_width": configs.size(config, width_key)}
-
-
-def second_half(
-    c: Mixture, w: Weights, x: Tensor, mixed: Tensor, notes: Notes | None, out_proj: str, router: str, mix: Mix
-) -> Tensor:
-    """For a fork with a block of its own: from the output projection on. `mixed` is what attention has made."""
-
-    def before_experts(w: Weights, x: Tensor, mixed: Tensor) -> Any:
-        x = x + model.dropout(c, model.linear(w, out_proj, mixed))
-        normed = c.norm(w, "post_attention_layernorm", x)
-        return x, normed, model.linear(w, router, normed)
-
-    def experts(w: Weights, x: Tensor, normed: Tensor, logits: Tensor, picks: Tensor) -> Any:
-        return (x + model.dropout(c, mix(w, normed, logits, picks)),)
-
-    x, normed, logits = tiled(before_experts, c.tile, w, x, mixed)
-    picks = _route(c, logits, notes or Notes())
-    return tiled(experts, c.tile, w, x, normed, logits, picks)[0]
 
 
 def _route(c: Mixture, logits: Tensor, notes: Notes) -> Tensor:  # (B, T, E) -> (B, T, k)
@@ -115,41 +91,3 @@ def swiglu_shapes(c: Mixture) -> Shapes:
         "mlp.experts.gate_up_proj": (E, 2 * width, C),
         "mlp.experts.down_proj": (E, C, width),
     }
-
-
-# What follows is for a fork that states its costs.
-
-
-def layer_costs(c: Mixture, load: Load, hidden_arrays: int = 5) -> Costs:
-    """The router and the experts. `hidden_arrays` is how many of an expert's width an eager graph saves."""
-    C, E = c.n_embd, c.n_experts
-    rows, hidden = c.n_active * C, c.n_active * c.expert_width  # elements for each token
-    if load.compiled:
-        hidden_arrays = 3  # the activation's steps are fused
-    indices = 8 * load.tokens * c.n_active
-    routing = 4 * indices + 12 * load.tokens * E
-    return costs.product(load, C, E) + Costs(
-        experts=6 * load.tokens * C * hidden,
-        last_product=2 * load.tokens * C * hidden,
-        saved=load.size(rows + hidden_arrays * hidden) + routing,
-        saved_compiled=load.size(2 * hidden) + routing,
-        remembered=indices,
-        scratch=load.size(max(2 * rows, rows + 2 * hidden) + 2 * C),
-        forward_scratch=load.size(2 * rows + hidden_arrays * hidden + 3 * C),
-        forward_traffic=load.traffic(3 * rows + 3 * hidden),
-        backward_traffic=load.traffic(5 * rows + 11 * hidden),
-    )
-
-
-def between_tiles_costs(c: Mixture, load: Load) -> Costs:
-    """In tiles, the stream, its norm and the router's logits exist whole between the two token-wise parts."""
-    whole = load.size(2 * c.n_embd + c.n_experts) + 8 * load.tokens * c.n_experts
-    return Costs(saved=whole + load.size(c.n_embd)) if c.tile else Costs()
-
-
-def across_costs(c: Mixture, load: Load, window: int) -> Costs:
-    return model.across_costs(c, load, window) + between_tiles_costs(c, load)
-
-
-def after_costs(c: Mixture, load: Load, hidden_arrays: int = 5) -> Costs:
-    return model.residual_costs(c, load, c.n_head * c.head_dim) + layer_costs(c, load, hidden_arrays)

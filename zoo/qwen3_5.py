@@ -14,11 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import model
 from layers import rotary
-from layers.costs import Costs, Load
 from layers.notes import Notes
 from model import GPT, Shapes, Unit, Weights, linear
 from refusal import Refusal
-from tiles import tiled
 from zoo import configs, experts
 from zoo.delta import CHUNK, gated_delta_rule
 
@@ -66,20 +64,8 @@ class Qwen35(GPT):
         mixing = _attention_shapes(self) if layer in self.attention_layers else _delta_shapes(self)
         return mixing | self.feed_forward_shapes()
 
-    def block(self, layer: int) -> Unit:
-        unit = super().block(layer)
-        if type(self).second_half in (Qwen35.second_half, Qwen35Moe.second_half):
-            return unit
-        return replace(unit, template=model.bound(_with_own_second_half, self, layer in self.attention_layers))
-
-    def second_half(self, w: Weights, x: Tensor, mixed: Tensor, out_proj: str, notes: Notes | None) -> Tensor:
-        return tiled(partial(model.after_attention, self, out_proj=out_proj), self.tile, w, x, mixed)[0]
-
     def feed_forward_shapes(self) -> Shapes:
         return model.mlp_shapes(self, self.n_hidden)
-
-    def second_half_costs(self, load: Load, mixed: int) -> Costs:
-        return model.residual_costs(self, load, mixed) + model.mlp_costs(load, self.n_embd, self.n_hidden)
 
     def norm(self, w: Weights, name: str, x: Tensor) -> Tensor:  # in bfloat16, 1 + w would lose most of w
         return (F.rms_norm(x.float(), x.shape[-1:], eps=self.norm_eps) * (1 + w[f"{name}.weight"].float())).to(x.dtype)
@@ -115,33 +101,14 @@ class Qwen35Moe(Qwen35, experts.Mixture):
         logits = linear(w, "mlp.gate", x)
         return _experts(self, w, x, logits, experts._route(self, logits, notes))
 
-    def second_half(self, w: Weights, x: Tensor, mixed: Tensor, out_proj: str, notes: Notes | None) -> Tensor:
-        return experts.second_half(self, w, x, mixed, notes, out_proj, "mlp.gate", partial(_experts, self))
-
     def feed_forward_shapes(self) -> Shapes:
         shared = model.mlp_shapes(self, self.n_hidden, "mlp.shared_expert")
         return experts.swiglu_shapes(self) | shared | {"mlp.shared_expert_gate.weight": (1, self.n_embd)}
-
-    def second_half_costs(self, load: Load, mixed: int) -> Costs:
-        shared = replace(super().second_half_costs(load, mixed), last_product=0)  # its gate's gradient needs it
-        output = Costs(saved=load.size(self.n_embd), saved_compiled=load.size(self.n_embd))
-        return shared + output + experts.layer_costs(self, load)
 
 
 def _experts(c: Qwen35Moe, w: Weights, x: Tensor, logits: Tensor, picks: Tensor) -> Tensor:
     shared = linear(w, "mlp.shared_expert_gate", x).sigmoid() * model.mlp(w, x, "mlp.shared_expert")
     return shared + experts.swiglu(c, w, x, picks, logits.float().gather(2, picks).softmax(-1))
-
-
-def _with_own_second_half(c: Qwen35, attends: bool, w: Weights, x: Tensor, notes: Notes | None = None) -> Tensor:
-    """The block of a fork that overrides `second_half`, where others override `mlp`."""
-    prepare, mix = (c.qkv, c.attend) if attends else (_before_delta, partial(_delta_net, c))
-
-    def before(w: Weights, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-        return prepare(w, c.norm(w, "input_layernorm", x), Notes(positions=positions))
-
-    mixed = mix(w, tiled(before, c.tile, w, x, model.positions_of(x)), notes or Notes())
-    return c.second_half(w, x, mixed, _ATTENTION_OUT if attends else _DELTA_OUT, notes)
 
 
 def _before_delta(w: Weights, x: Tensor, notes: Notes) -> tuple[Tensor, ...]:
