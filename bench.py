@@ -1,7 +1,7 @@
 """Measures nanomega, on train.py's own step and settings. `python bench.py --help` lists the modes."""
 
-from configure.machine import _spin_briefly
-from refusal import Refusal, quit_on_ctrl_c, run_command
+from common.errors import Refusal, quit_on_ctrl_c, run_command
+from common.host import _spin_briefly
 
 if __name__ == "__main__":
     quit_on_ctrl_c()
@@ -10,23 +10,14 @@ if __name__ == "__main__":
 import json
 from pathlib import Path
 
-from benchmarks import (
-    _calibration,
-    _families,
-    _machines,
-    _packed,
-    adam,
-    gpu_check,
-    memory,
-    models,
-    predict,
-    preparation,
-    step,
-    storage,
-)
+from benchmarks import adam, gpu_check, gradcheck, memory, models, predict, preparation, step, storage
+from benchmarks import calibration as _calibration
+from benchmarks import families as _families
+from benchmarks import machines as _machines
+from benchmarks import packed as _packed
 from benchmarks.options import Options
 from configure import settings
-from ranks import Ranks
+from engine.ranks import Ranks
 
 _MODES = {
     "sweep": step.sweep,
@@ -46,6 +37,8 @@ _MODES = {
 
 
 def main(argv: list[str]) -> None:
+    if argv[:1] == ["gradcheck"]:
+        return gradcheck.main(argv[1:])
     mode = argv.pop(0) if argv and argv[0] in _MODES else ""
     if mode == "plan":  # which needs no device
         argv = ["--dry_run=True", *argv]

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from configure import machine
+from common import host as machine
+from common.errors import Refusal
+from engine.state import HostState, decays
 from layers.unit import Shapes
-from refusal import Refusal
-from state import HostState, decays
 
 USE_KERNEL = True  # False runs `_torch_update`, which is the place to try another optimizer
 _SOURCE = Path(__file__).with_name("cpu_adam.cpp")

@@ -17,10 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers import _assembly, rotary
+from layers import block as _assembly
+from layers import rotary
 from layers.attention import attend
+from layers.lora import Tuning, linear
 from layers.notes import Notes
-from layers.tuning import Tuning, linear
 from layers.unit import Shapes, Unit, Weights
 
 IGNORE = -100  # a target that carries no loss

@@ -1,7 +1,7 @@
 """Text from a model folder or a hub name. The weights alone are loaded, and they stream through the same engine."""
 
-from configure.machine import _spin_briefly
-from refusal import Refusal, quit_on_ctrl_c, run_command
+from common.errors import Refusal, quit_on_ctrl_c, run_command
+from common.host import _spin_briefly
 
 if __name__ == "__main__":
     quit_on_ctrl_c()
@@ -17,21 +17,21 @@ from typing import Any, Literal
 
 import torch
 
-import families
-import hub
 import model
-from checkpoint import Folder
-from configure.options import option, values
+from checkpoint.folder import Folder
+from checkpoint.outdir import OutDir
+from common import hub
+from common.options import option, values
 from configure.settings import Settings, follow_device, for_run
 from data import tokenizer
 from data.chat import Chat
 from data.messages import tools_of
 from data.records import _template_args
-from device import Device
-from ranks import Ranks
-from runs.outdir import OutDir
-from startup import Origin, open_engine, plan_run
+from engine.device import Device
+from engine.ranks import Ranks
+from runs.start import Origin, open_engine, plan_run
 from stream import Engine
+from zoo import families
 
 
 @dataclass(frozen=True)

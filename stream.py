@@ -22,18 +22,18 @@ import torch
 from torch import Tensor
 
 import cpu_adam
-from device import Device, wait
-from engine._sides import Sides
-from engine._slots import Slots
-from engine._weighing import StepObjective, Weighing
+from engine.activations import Waiting
+from engine.batch import Batch, Step, _side_of, real_tokens
+from engine.device import Device, wait
 from engine.gradients import Gradients, Optimize
 from engine.lanes import Lanes
-from engine.records import Batch, Step, _side_of, real_tokens
-from engine.statistics import Totals
-from engine.waiting import Waiting
+from engine.losses import Totals
+from engine.micro_batch import Sides
+from engine.runner import Runner
+from engine.state import HostState, States
+from engine.weighing import StepObjective, Weighing
+from engine.weights import Slots
 from layers.unit import Unit, Weights, lowest_trained
-from replay import Runner
-from state import HostState, States
 
 
 class Engine:

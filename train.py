@@ -5,8 +5,8 @@ python train.py configure/gpt120b.py            120B parameters on one H200
 torchrun --nproc_per_node=4 train.py ...        several GPUs
 """
 
-from configure.machine import _spin_briefly
-from refusal import Refusal, quit_on_ctrl_c, run_command
+from common.errors import Refusal, quit_on_ctrl_c, run_command
+from common.host import _spin_briefly
 
 if __name__ == "__main__":
     quit_on_ctrl_c()
@@ -17,15 +17,15 @@ import math
 import sys
 
 import model
+from common.terminal import forgiving_output
 from configure import settings
 from configure.settings import Settings
 from cpu_adam import AdamW
 from data.loader import Split
-from report import Report
+from runs.report import Report
 from runs.run import Run, _step_objective, micro_batches, row_flop, rows_in_step
-from runs.terminal import forgiving_output
-from saves import Saver
-from startup import open_run
+from runs.saving import Saver
+from runs.start import open_run
 from stream import Engine
 
 

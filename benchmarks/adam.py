@@ -9,11 +9,11 @@ import torch
 
 import cpu_adam
 from benchmarks.options import Options
-from configure import machine
-from device import Device, host_empty
+from common import host as machine
+from common.errors import Refusal
+from engine.device import Device, host_empty
+from engine.state import HostState
 from model import Unit
-from refusal import Refusal
-from state import HostState
 
 
 def medians(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:

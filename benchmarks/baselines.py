@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-import families
 import model
 from benchmarks.options import Options
-from checkpoint import Folder
+from benchmarks.reference import Resident
+from checkpoint.folder import Folder
 from cpu_adam import AdamW
-from device import Device
+from engine.device import Device
+from engine.runner import Runner
 from model import GPT, Unit, Weights
-from replay import Runner
-from resident import Resident
 from stream import Batch, Step
+from zoo import families
 from zoo.experts import Mixture
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any
 
-from device import Device, Span
+from engine.device import Device, Span
 
 
 class _Inline(Executor):

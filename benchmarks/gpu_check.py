@@ -18,14 +18,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import _packed, memory, parity, published, rates, step
+from benchmarks import memory, parity, published, rates, step
+from benchmarks import packed as _packed
 from benchmarks.isolate import Failed, isolated
 from benchmarks.options import Options, derived
-from configure import machine
-from configure.plan import Planner, gb
-from ranks import Ranks
-from refusal import Refusal, nearest
-from startup import find_origin
+from common import host as machine
+from common.errors import Refusal, nearest
+from engine.ranks import Ranks
+from plan.fit import Planner, gb
+from runs.start import find_origin
 
 _SECONDS = 560  # for one call
 _WORTH_STARTING = 60  # the fewest seconds left in which a part begins

@@ -9,8 +9,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from configure import machine
-from refusal import Refusal
+from common import host as machine
+from common.errors import Refusal
 
 
 class Failed(Refusal):

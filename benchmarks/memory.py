@@ -12,16 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cpu_adam
 import model
-import state
 from benchmarks.devices import Serial
 from benchmarks.isolate import isolated, reset_peak
 from benchmarks.options import Options
-from configure import machine
-from configure.plan import RESERVE, Plan, count, gb
+from common import host as machine
 from configure.settings import Settings
-from device import Device
-from ranks import Ranks
-from startup import find_origin, open_engine, plan_run
+from engine import state
+from engine.device import Device
+from engine.ranks import Ranks
+from plan.fit import RESERVE, Plan, count, gb
+from runs.start import find_origin, open_engine, plan_run
 from stream import Batch, Engine
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import pictures, predict, published
 from benchmarks.options import Options
-from configure.plan import gb
+from plan.fit import gb
 
 _MODELS = {  # and the tokens in a step that the table is for
     "openai/gpt-oss-120b": 327_680,

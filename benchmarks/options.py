@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from common.options import option
 from configure import settings
-from configure.options import option
 from configure.settings import Settings
 
 

@@ -17,14 +17,14 @@ import torch
 
 import model
 from benchmarks import published
+from benchmarks.gradcheck import _relative_errors, streamed_gradients
 from benchmarks.options import Options, derived
-from configure import machine
+from benchmarks.reference import Resident, tensors
+from common import host as machine
+from common.errors import Refusal
 from cpu_adam import AdamW
-from device import Device
-from gradcheck import _relative_errors, streamed_gradients
-from refusal import Refusal
-from resident import Resident, tensors
-from startup import find_origin, open_engine, plan_run
+from engine.device import Device
+from runs.start import find_origin, open_engine, plan_run
 from stream import Batch, Engine
 
 # Two key heads that two query heads share each, with biases: the kernels that a Qwen2 takes.

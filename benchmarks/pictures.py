@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from device import Span
-from refusal import Refusal
+from common.errors import Refusal
+from engine.device import Span
 
 _LANES = ("upload", "network", "compute", "download", "adam")
 _COLOURS = {"weights": "#4c78a8", "forward": "#8cc084", "backward": "#2e7d32", "update": "#c44e52"}

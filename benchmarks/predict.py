@@ -6,15 +6,16 @@ from typing import Any
 import model
 from benchmarks import pictures
 from benchmarks.options import Options
-from configure import _cards, _predictor
-from configure.plan import Plan, Planner, count, gb
-from configure.rates import MACHINES, Rates
+from common import cards as _cards
 from data import loader
-from device import Span
-from ranks import Ranks
-from report import bottleneck, busy_shares
+from engine.device import Span
+from engine.ranks import Ranks
+from plan import speed as _predictor
+from plan.fit import Plan, Planner, count, gb
+from plan.rates import MACHINES, Rates
+from runs.report import bottleneck, busy_shares
 from runs.run import row_flop
-from startup import find_origin, planner_of
+from runs.start import find_origin, planner_of
 from zoo.experts import Mixture
 
 

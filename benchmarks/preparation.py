@@ -15,9 +15,9 @@ import numpy as np
 
 from benchmarks.isolate import isolated, reset_peak
 from benchmarks.options import Options
-from configure import machine
-from configure.plan import gb
+from common import host as machine
 from data import loader, prepare, tokenizer
+from plan.fit import gb
 
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

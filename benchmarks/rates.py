@@ -9,8 +9,8 @@ import torch
 
 from benchmarks import adam, storage
 from benchmarks.options import Options
-from configure.rates import ADAM_BYTES
-from device import Device, wait
+from engine.device import Device, wait
+from plan.rates import ADAM_BYTES
 
 
 def _seconds(device: Device, job: Callable[[], object], times: int) -> float:

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-import families
 import model
 from benchmarks import pictures
 from benchmarks.baselines import MixedPrecision, Transformers, tuned
@@ -21,19 +20,21 @@ from benchmarks.devices import Serial
 from benchmarks.isolate import Failed, Isolated
 from benchmarks.options import Options
 from benchmarks.zero3 import Zero3, offloads_weights
-from configure import _objective, machine
-from configure.needs import head_chunk
-from configure.plan import count, gb
+from common import host as machine
+from common.errors import Refusal, nearest
 from configure.settings import for_run
 from data import loader, store
-from device import Device
-from ranks import Ranks
-from refusal import Refusal, nearest
-from report import bottleneck, busy_shares
+from engine.device import Device
+from engine.ranks import Ranks
+from plan import work as _objective
+from plan.fit import count, gb
+from plan.memory import head_chunk
+from runs.report import bottleneck, busy_shares
 from runs.run import rows_in_step
-from startup import find_origin, open_engine, plan_run, planner_of
+from runs.start import find_origin, open_engine, plan_run, planner_of
 from train import train_step
-from zoo import _bridge
+from zoo import families
+from zoo.bridge import model as _bridge
 
 # Bytes a parameter that each baseline needs at the least, on the device and on the host.
 _BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "transformers": (16, 0)}

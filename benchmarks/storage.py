@@ -15,20 +15,20 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 
-import checkpoint
 import cpu_adam
-import families
-import hub
 import model
-import state
 from benchmarks.isolate import reset_peak
 from benchmarks.options import Options
-from configure import machine
-from configure.plan import count, gb
-from device import Device, host_empty
-from disk import Scratch, bypass_cache, move_bytes, whole_sectors
-from formats import checksums, tensors, writing
-from startup import find_origin
+from checkpoint import checksums, tensors, writing
+from checkpoint import folder as checkpoint
+from common import host as machine
+from common import hub
+from engine import state
+from engine.device import Device, host_empty
+from engine.disk import Scratch, bypass_cache, move_bytes, whole_sectors
+from plan.fit import count, gb
+from runs.start import find_origin
+from zoo import families
 
 
 def _sequential(path: Path, call: Callable[..., int], nbytes: int, buffer: memoryview, sync: bool = True) -> None:

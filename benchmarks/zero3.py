@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from configure import machine
+from common import host as machine
+from common.errors import Refusal
 from configure.settings import Settings
 from cpu_adam import AdamW
-from device import Device
+from engine.device import Device
 from model import Unit
-from refusal import Refusal
 from stream import Batch, Step
 
 

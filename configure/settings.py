@@ -7,14 +7,16 @@ from typing import Any, Literal
 
 import torch
 
-from configure import _cards, _gpu, forks
-from configure.options import option, parse, read_config
-from configure.rates import MACHINES
+from common import cards as _cards
+from common import gpu as _gpu
+from common.errors import Refusal, nearest
+from common.options import option, parse, read_config
+from layers.lora import Tuning
 from layers.objectives import OBJECTIVES
-from layers.tuning import Tuning
 from model import GPT
-from refusal import Refusal, nearest
-from zoo._bridge import Bridged
+from plan.rates import MACHINES
+from zoo import forks
+from zoo.bridge.model import Bridged
 from zoo.experts import Mixture
 
 _SIZES = ("n_layer", "n_head", "n_kv_head", "n_embd", "n_hidden", "vocab_size")

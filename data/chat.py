@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data import _accounting
+from common.errors import Refusal
+from data import accounting as _accounting
 from data.template import CLOSE, MARK, OPEN, Messages, Template, Turn, inline_reasoning
 from data.tokenizer import backend, spelling_of_specials
-from refusal import Refusal
 
 PLAIN = (  # for --chat_template=plain: needs no token that a base model lacks
     "{% if bos_token and bos_token != eos_token %}{{ bos_token }}{% endif %}"

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common.errors import Refusal
 from data import store, tables
-from refusal import Refusal
 
 RECORD_LIMIT = 1 << 26  # characters in one JSON record
 _READ = 1 << 18

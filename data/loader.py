@@ -14,15 +14,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-import hub
-from configure import machine
+from common import fingerprint as _places
+from common import host as machine
+from common import hub
+from common.errors import Refusal
 from data import prepare, store, tokenizer
-from engine._grouping import group_sizes
-from engine.records import Batch, PaddedBatch, padded_length
-from formats import _places
+from engine.batch import Batch, PaddedBatch, padded_length
+from engine.grouping import group_sizes
+from engine.runner import seed_of
 from model import IGNORE
-from refusal import Refusal
-from replay import seed_of
 
 _SCANNED = 1 << 26  # ids that are checked before training; later ones are checked as they are read
 _STRETCH, _STRETCHES = 1 << 20, 256  # the bytes that a fingerprint covers

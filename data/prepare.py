@@ -14,7 +14,7 @@ from typing import Any
 if not __package__:  # run as a script: the project's root is what imports start from
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from refusal import Refusal, quit_on_ctrl_c, run_command
+from common.errors import Refusal, quit_on_ctrl_c, run_command
 
 if __name__ == "__main__":
     quit_on_ctrl_c()
@@ -22,10 +22,13 @@ if __name__ == "__main__":
 import numpy as np
 from tqdm import tqdm
 
-import hub
-from configure import machine
-from configure.options import option, parse
-from data import _converting, _mixing, _pairs, chat, files, messages, records, store, tokenizer, workers
+from common import host as machine
+from common import hub
+from common.options import option, parse
+from data import chat, files, messages, records, store, tokenizer, workers
+from data import converting as _converting
+from data import mixing as _mixing
+from data import pairs as _pairs
 from data.workers import Record
 
 _MOST_LINES = 200  # in the summary, as a file might have new field names in every record

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from common.errors import Refusal
 from data.files import Piece
 from data.messages import (
     _ARGUMENTS,
@@ -23,7 +24,6 @@ from data.messages import (
     tools_of,
 )
 from data.template import Messages
-from refusal import Refusal
 
 _SHAPES = {
     "chat": ("messages",),

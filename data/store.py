@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-import hub
+from common import hub
+from common.errors import Refusal
 from data import tokenizer
-from refusal import Refusal
 
 FORMAT = 1
 _PAIRS_FORMAT = 2  # a chosen row and its rejected row alternate, which a reader of format 1 must not train on alike

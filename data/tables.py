@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from refusal import Refusal
+from common.errors import Refusal
 
 _SEPARATORS = ",;\t|"
 _ABOVE = 20  # lines within which the header must come

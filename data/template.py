@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from refusal import Refusal
+from common.errors import Refusal
 
 Messages = list[dict[str, Any]]
 OPEN, CLOSE = "<think>", "</think>"

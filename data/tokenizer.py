@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-import hub
-from refusal import Refusal
+from common import hub
+from common.errors import Refusal
 
 _GPT2 = "openai-community/gpt2"
 _GENERIC = "PreTrainedTokenizerFast"

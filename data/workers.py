@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from configure import machine
+from common import host as machine
+from common.errors import Refusal
 from data import chat, tokenizer
-from data._pairs import Pair
 from data.files import Piece
-from refusal import Refusal
+from data.pairs import Pair
 
 Task = list[tuple[str, Any]]  # records, each with its FILE:LINE
 _OUT_OF_MEMORY = "a worker ran out of memory on this record; split it up or leave it out"

@@ -9,11 +9,11 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from device import Device, wait
+from engine.batch import RING
+from engine.device import Device, wait
 from engine.lanes import Lanes
-from engine.records import RING
+from engine.state import ALIGN, HostState, States
 from model import Unit, Weights
-from state import ALIGN, HostState, States
 
 Optimize = Callable[[HostState, Tensor, float], None]  # updates a unit with a gradient and the factor that clips it
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from device import Device, wait
+from engine.device import Device, wait
 
 
 class Lanes:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layers._packing import Packing
+from common.errors import Refusal
 from layers.costs import Costs, Load
 from layers.notes import Penalty
-from refusal import Refusal
+from layers.quantised import Packing
 
 Weights = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]

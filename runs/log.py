@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from runs.outdir import Progress
+from checkpoint.outdir import Progress
 
 _LINE_START = b'{"iter"'
 

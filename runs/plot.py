@@ -10,8 +10,8 @@ from pathlib import Path
 if not __package__:  # run as a script: the project's root is what imports start from
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from configure.options import option, parse
-from refusal import Refusal, run_command
+from common.errors import Refusal, run_command
+from common.options import option, parse
 
 _Curves = dict[str, dict[int, float]]  # each figure's values, by step
 

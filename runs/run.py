@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import hub
 import model
-from configure.needs import _padding
+from checkpoint.outdir import OutDir, Progress
+from common import hub
 from configure.settings import Settings
 from data.loader import Rows, Split
-from engine._weighing import StepObjective
-from formats.arrangement import PLAIN, Arrangement
-from layers import _heads
+from engine.ranks import Ranks
+from engine.weighing import StepObjective
+from layers import heads as _heads
 from layers.costs import Load
 from layers.objectives import OBJECTIVES, Tokens
 from layers.unit import costs_of
-from ranks import Ranks
-from runs.outdir import OutDir, Progress
+from plan.memory import _padding
 from stream import Batch, Engine
+from zoo.names import PLAIN, Arrangement
 
 
 @dataclass

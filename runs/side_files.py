@@ -1,15 +1,14 @@
 """The small files that a run's checkpoints hold beside their tensors."""
 
-import checkpoint
-import families
-import hub
 import model
-from configure import forks
+from checkpoint import adapter
+from checkpoint import folder as checkpoint
+from common import hub
 from configure.settings import Settings
 from data import loader, store, tokenizer
-from formats import adapter
-from formats.arrangement import Arrangement
-from runs.origin import Origin
+from runs.source import Origin
+from zoo import families, forks
+from zoo.names import Arrangement
 
 
 def for_model(s: Settings, origin: Origin, data: loader.Dataset | None) -> hub.Files:

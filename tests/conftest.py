@@ -8,8 +8,8 @@ from helpers import TEXT
 from huggingface_hub import get_session
 from huggingface_hub.constants import ENDPOINT, HF_HOME
 
-import hub
-from refusal import Refusal
+from common import hub
+from common.errors import Refusal
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 import model
-import state
 import train
-from checkpoint import Folder
+from benchmarks.reference import tensors
+from checkpoint.folder import Folder
 from cpu_adam import AdamW
-from device import Device
-from resident import tensors
+from engine import state
+from engine.device import Device
 from stream import Batch, Engine
 
 ROOT = Path(__file__).parent.parent

@@ -21,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cpu_adam
 from benchmarks.memory import tensors_in
-from device import Device
-from ranks import Ranks
+from engine.device import Device
+from engine.ranks import Ranks
 
 aten = torch.ops.aten
 FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.arange, torch.rand, torch.randn)

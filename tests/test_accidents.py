@@ -32,16 +32,16 @@ from helpers import (
     wait_for_steps,
 )
 
-import checkpoint
 import sample
 import train
+from benchmarks.reference import tensors
+from checkpoint import checksums, writing
+from checkpoint import folder as checkpoint
+from checkpoint.outdir import OutDir
+from common.errors import Refusal
 from data import prepare
-from formats import checksums, writing
-from ranks import Ranks
-from refusal import Refusal
-from report import Report
-from resident import tensors
-from runs.outdir import OutDir
+from engine.ranks import Ranks
+from runs.report import Report
 from runs.run import Run
 
 

@@ -16,11 +16,11 @@ from helpers import ROOT, assert_same, everything
 
 import cpu_adam
 import model
-import state
+from benchmarks.reference import tensors
 from cpu_adam import AdamW
-from device import Device, host_empty
-from resident import tensors
-from state import Planes
+from engine import state
+from engine.device import Device, host_empty
+from engine.state import Planes
 
 DTYPES = [torch.float32, torch.bfloat16]
 
@@ -161,7 +161,7 @@ def test_cold_builds_at_once_and_a_key_that_covers_the_cpu(cold_cache, monkeypat
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(lambda _: cpu_adam.kernel.__wrapped__(), range(3)))
     assert len(list(cold_cache.iterdir())) == 1
-    monkeypatch.setattr("configure.machine.cpu_features", lambda: "another CPU")
+    monkeypatch.setattr("common.host.cpu_features", lambda: "another CPU")
     assert cpu_adam.kernel.__wrapped__() and len(list(cold_cache.iterdir())) == 2
 
 

@@ -22,15 +22,15 @@ from test_zoo import CHATS, make, reopen, stored
 import bench
 import model
 import sample
-import state
 import train
 from benchmarks import published
+from benchmarks.reference import Resident, tensors
+from common.errors import Refusal
 from data import loader, prepare
-from device import Device
+from engine import state
+from engine.device import Device
 from layers.costs import Load
-from layers.tuning import Tuning
-from refusal import Refusal
-from resident import Resident, tensors
+from layers.lora import Tuning
 from stream import Engine
 
 FROZEN = {

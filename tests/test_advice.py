@@ -11,8 +11,8 @@ from helpers import assert_same, flags, run, saved
 import bench
 import train
 from benchmarks import published
-from refusal import Refusal
-from report import bottleneck
+from common.errors import Refusal
+from runs.report import bottleneck
 
 
 def ways_out(words):

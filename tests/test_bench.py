@@ -15,12 +15,13 @@ import cpu_adam
 import model
 from benchmarks import baselines, gpu_check, isolate, parity, step
 from benchmarks.isolate import Failed, isolated
-from configure import machine, settings
-from device import Device
-from ranks import Ranks
-from refusal import Refusal
-from resident import Resident
-from startup import find_origin, plan_run
+from benchmarks.reference import Resident
+from common import host as machine
+from common.errors import Refusal
+from configure import settings
+from engine.device import Device
+from engine.ranks import Ranks
+from runs.start import find_origin, plan_run
 
 TINY = flags(
     n_layer=2, n_embd=16, n_head=2, n_hidden=32, block_size=16, batch_size=2, rounds=1, device="cpu", threads=1

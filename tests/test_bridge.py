@@ -18,17 +18,18 @@ from test_ranks import torchrun
 from test_zoo import CHATS, padded_step, reopen, stored
 
 import bench
-import gradcheck
 import sample
-import state
 import train
-from benchmarks import _families, published
+from benchmarks import families as _families
+from benchmarks import gradcheck, published
 from benchmarks.options import Options
-from checkpoint import Folder
+from checkpoint.folder import Folder
+from common.errors import Refusal
 from data import loader, prepare
-from refusal import Refusal
-from replay import Runner
-from zoo import _bridge, _bridge_kernels
+from engine import state
+from engine.runner import Runner
+from zoo.bridge import kernels as _bridge_kernels
+from zoo.bridge import model as _bridge
 
 LONGROPE = dict(rope_type="longrope", short_factor=[1.0] * 8, long_factor=[2.0] * 8, factor=2.0, rope_theta=1e4)
 FAMILIES = {

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from test_pretrained import edit_config, our_logits
 from test_zoo import CHATS, FAMILIES, SIZES, quantise, stored
 
+from common.errors import Refusal
 from data import prepare
-from refusal import Refusal
 
 TEXT = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text", "mistral3": "ministral3"}
 VISION = dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2, out_hidden_size=32, num_position_embeddings=4)

@@ -22,10 +22,10 @@ from test_ranks import torchrun
 
 import sample
 import train
+from common.errors import Refusal
 from data import loader, prepare, records, template, tokenizer, workers
 from data.chat import Chat
-from device import host_empty
-from refusal import Refusal
+from engine.device import host_empty
 
 PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
 PATTERNS = (

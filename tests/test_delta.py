@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.memory import _Peak
-from zoo.delta import gated_delta_rule
+from layers.delta import gated_delta_rule
 
 
 def token_by_token(q, k, v, g, beta):

@@ -13,11 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cpu_adam
 import model
-from device import Device
-from disk import Scratch
-from gradcheck import streamed_gradients
-from replay import Runner
-from resident import Resident, tensors
+from benchmarks.gradcheck import streamed_gradients
+from benchmarks.reference import Resident, tensors
+from engine.device import Device
+from engine.disk import Scratch
+from engine.runner import Runner
 from stream import Batch
 
 MODELS = {
@@ -95,7 +95,7 @@ def test_tiles_replay_their_dropout_masks(monkeypatch):
     with engine_of(MODELS["tiles and dropout"]) as engine:
         resident = Resident(engine.units, tensors(engine.states), engine.device)
         _, grads = streamed_gradients(engine, *batches_of(0))
-    monkeypatch.setattr("layers._assembly.tiled", plainly)
+    monkeypatch.setattr("layers.block.tiled", plainly)
     resident.backward(*batches_of(0))
     assert_near(grads, {name: p.grad for name, p in resident.weights.items()}, 2e-6)
 

@@ -14,25 +14,25 @@ from test_engine import check_gradients
 from test_zoo import FAMILIES, shape_of
 from torch.utils.flop_counter import FlopCounterMode
 
-import checkpoint
 import cpu_adam
-import gradcheck
 import model
+from benchmarks import gradcheck
+from benchmarks.gradcheck import streamed_gradients
+from benchmarks.reference import Resident, tensors
+from checkpoint import folder as checkpoint
+from common.errors import Refusal
 from configure import settings
 from data import loader
-from device import Device
-from engine import _selfcheck
-from engine.records import PaddedBatch, real_tokens
-from gradcheck import streamed_gradients
+from engine.batch import PaddedBatch, real_tokens
+from engine.device import Device
+from engine.runner import Runner
 from layers.attention import attend
 from layers.costs import Costs, Load
+from layers.lora import Tuning
 from layers.notes import Notes
-from layers.tuning import Tuning
 from layers.unit import Side
 from model import GPT
-from refusal import Refusal
-from replay import Runner
-from resident import Resident, tensors
+from runs import selfcheck as _selfcheck
 from stream import Batch
 
 WAYS = {

@@ -15,13 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import train
 from benchmarks.memory import tensor_bytes, trace_step
 from configure import settings
-from configure.plan import Planner
-from device import Device
-from disk import Scratch
+from engine.device import Device
+from engine.disk import Scratch
+from engine.ranks import Ranks
 from layers import kernels
 from model import GPT
-from ranks import Ranks
-from startup import find_origin
+from plan.fit import Planner
+from runs.start import find_origin
 
 RICH = replace(TINY, dropout=0.2, tie_embeddings=True, qk_norm=True, biases=("q_proj",))
 

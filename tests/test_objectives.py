@@ -20,10 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
 from benchmarks import published
-from data import _scores, loader, prepare
+from common.errors import Refusal
+from data import loader, prepare
+from data import scores as _scores
 from layers import objectives
-from refusal import Refusal
-from runs import _scoring
+from runs import scoring as _scoring
 
 USUAL = dict(init_from="source", block_size=64, learning_rate=1e-3, decay_lr=False, eval_iters=0, max_iters=10)
 DPO = USUAL | dict(objective="dpo", dpo_beta=0.3, batch_size=1, gradient_accumulation_steps=3)

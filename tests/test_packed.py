@@ -22,22 +22,22 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import bench
 import model
 import sample
-import state
 import train
 from benchmarks import published
 from benchmarks.memory import tensor_bytes, trace_step
-from checkpoint import Folder
+from benchmarks.reference import tensors
+from checkpoint.folder import Folder
+from common.errors import Refusal
 from configure import settings
-from configure.plan import Planner
 from data import loader
-from device import Device
-from layers import _packing
-from layers._packing import Packing
-from layers.tuning import Tuning
-from ranks import Ranks
-from refusal import Refusal
-from resident import tensors
-from startup import find_origin, open_engine
+from engine import state
+from engine.device import Device
+from engine.ranks import Ranks
+from layers import quantised as _packing
+from layers.lora import Tuning
+from layers.quantised import Packing
+from plan.fit import Planner
+from runs.start import find_origin, open_engine
 from zoo import qwen3_moe
 
 FORMS = [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8"), ("qwen3_5_moe_text", "fp8"), ("ministral3", "fp8  whole")]

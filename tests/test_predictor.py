@@ -14,17 +14,20 @@ from helpers import ROOT, run
 
 import bench
 import model
-import state
 import train
-from benchmarks import _calibration
+from benchmarks import calibration as _calibration
 from benchmarks.devices import Simulated
-from configure import _cards, _gpu, _predictor, settings
-from configure.plan import Planner
-from configure.rates import MACHINES
+from common import cards as _cards
+from common import gpu as _gpu
+from common.errors import Refusal
+from configure import settings
 from cpu_adam import AdamW
-from engine import _grouping
-from ranks import Ranks
-from refusal import Refusal
+from engine import grouping as _grouping
+from engine import state
+from engine.ranks import Ranks
+from plan import speed as _predictor
+from plan.fit import Planner
+from plan.rates import MACHINES
 from stream import Batch, Engine
 
 

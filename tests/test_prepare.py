@@ -18,9 +18,9 @@ from helpers import ROOT, TEXT, finish, flags, log, run, start
 
 import sample
 import train
+from common.errors import Refusal
 from data import files, loader, prepare, store, tokenizer
 from data.chat import Chat
-from refusal import Refusal
 
 LETTERS = str(ROOT / "tests/stored/format1/data/tokenizer")  # bytes and one special token, <end>
 DOCUMENTS = [{"text": "Grüße aus Köln\nzweite Zeile"}, {"text": "日本語 \u2028 😀"}, {"text": 'a "quoted" ] word'}]

@@ -12,16 +12,16 @@ import transformers
 from helpers import TEXT, assert_near, flags, log, run
 from safetensors.torch import load_file, save_file
 
-import checkpoint
-import hub
 import sample
 import train
+from checkpoint import folder as checkpoint
+from common import hub
+from common.errors import Refusal
 from configure.settings import Settings, follow_device
 from data import loader, prepare
-from device import Device
-from ranks import Ranks
-from refusal import Refusal
-from startup import Origin, open_engine, plan_run
+from engine.device import Device
+from engine.ranks import Ranks
+from runs.start import Origin, open_engine, plan_run
 
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=500.0)
 YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64, rope_theta=500.0)

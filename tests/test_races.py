@@ -16,12 +16,12 @@ from simulated_gpu import SimulatedGpu, TwoRanks
 
 import stream
 from benchmarks.devices import Serial
-from device import Device, host_empty, wait
-from disk import Scratch
+from common.errors import Refusal
+from engine.device import Device, host_empty, wait
+from engine.disk import Scratch
 from engine.lanes import Lanes
-from layers._packing import Packing
-from layers.tuning import Tuning
-from refusal import Refusal
+from layers.lora import Tuning
+from layers.quantised import Packing
 
 ADAPTED = replace(TINY, tuning=Tuning(frozenset({"model.layers.0.self_attn.q_proj.weight"}), rank=2, alpha=3))
 UP = frozenset((f"model.layers.{i}.mlp.up_proj.weight", Packing("fp8", (1, 24, 16), (8, 8))) for i in range(3))
@@ -35,7 +35,7 @@ SETUPS = {
     "adapters, two ranks": dict(clip_mode="global", c=ADAPTED, spill=1, keep=1, ranks=TwoRanks),
     "packed, and some of it stays": dict(clip_mode="running", c=PACKED, keep=2, stay=["head", "block1-packed"]),
 }
-ENGINE = ["engine.lanes", "engine.gradients", "engine.waiting", "stream"]  # each imports only those before it
+ENGINE = ["engine.lanes", "engine.gradients", "engine.activations", "stream"]  # each imports only those before it
 SOURCES = {name: (ROOT / f"{name.replace('.', '/')}.py").read_text() for name in ENGINE}
 WAITS = [
     (name, node.lineno)

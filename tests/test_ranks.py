@@ -10,12 +10,12 @@ import torch
 from helpers import ROOT, SMALL, TINY, assert_near, assert_same, finish, flags, log, run, saved, start, wait_for_steps
 
 import model
-import state
-from configure.plan import Planner
+from common.errors import Refusal
 from configure.settings import Settings
-from device import Device
-from ranks import Ranks
-from refusal import Refusal
+from engine import state
+from engine.device import Device
+from engine.ranks import Ranks
+from plan.fit import Planner
 
 CHATS = ROOT / "tests/stored/format1/data"  # conversations of uneven length, with uneven masks
 RUN = dict(gradient_accumulation_steps=3, dropout=0.1, grad_clip=0.2, block_size=96, vocab_size=257, threads=1)

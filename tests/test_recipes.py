@@ -11,11 +11,10 @@ import transformers
 from helpers import ROOT, SMALL, finish, flags, log, run, saved, start
 from test_runs_meeting import tensor_files
 
-import gradcheck
-import replay
-from benchmarks import published
+from benchmarks import gradcheck, published
+from common.errors import Refusal
 from data import loader
-from refusal import Refusal
+from engine import runner as replay
 
 DIFFS = re.findall(r"```diff\n--- (\S+)\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.DOTALL)
 SETTING, FIGURE, GEMMA, BUILDING_GEMMA, VALUE_RESIDUALS, MUON, Z_LOSS, AUXILIARY, *FAMILY = DIFFS
@@ -55,7 +54,9 @@ def test_a_recipe_equals_autograd_in_every_way_and_resumes_exactly(diffs, gradie
         ["train", "--init_from=resume", "--max_iters=6"],
         ["sample", "--tokenizer=bytes", "--max_new_tokens=2"],
     ]
-    script = "import gradcheck, sample, train\n" + "".join(f"{name}.main({words})\n" for name, *words in commands)
+    script = "import sample, train\nfrom benchmarks import gradcheck\n" + "".join(
+        f"{name}.main({words})\n" for name, *words in commands
+    )
     Path("fork/all.py").write_text(script)
     assert f"{gradients} gradients agree with autograd when kept, recomputed and tiled" in in_fork("all.py")
     assert log() == log("whole") != run(tokens, "plain", n_layer=3) and tensor_files("out") == tensor_files("whole")
@@ -82,7 +83,7 @@ def test_a_new_setting_survives_resuming_and_sampling_and_a_figure_takes_a_line(
 @pytest.mark.slow
 def test_an_auxiliary_loss_from_a_block(tokens):
     fork(AUXILIARY)
-    assert in_fork("gradcheck.py", "--device=cpu").startswith("ok")
+    assert in_fork("bench.py", "gradcheck", "--device=cpu").startswith("ok")
     in_fork("train.py", *flags(**SMALL, dataset=tokens))
     run(tokens, "plain")
     assert log(key="stream_size")[0] > 0 and log(key="loss")[0] == log("plain", "loss")[0]
@@ -135,7 +136,7 @@ def test_a_field_whose_name_is_taken_is_refused(field):
 @pytest.mark.slow
 def test_an_extra_loss_term(tokens):
     fork(Z_LOSS)
-    assert in_fork("gradcheck.py", "--device=cpu").startswith("ok")
+    assert in_fork("bench.py", "gradcheck", "--device=cpu").startswith("ok")
     in_fork("train.py", *flags(**SMALL, dataset=tokens))
     run(tokens, "plain")
     assert log(key="loss")[0] - log("plain", "loss")[0] == pytest.approx(1e-4 * 5.545**2, rel=0.02)  # ln 256

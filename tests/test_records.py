@@ -19,9 +19,9 @@ from test_pretrained import edit_config
 from test_zoo import make
 
 import sample
+from common.errors import Refusal
 from data import loader, records, tokenizer
 from data.chat import Chat
-from refusal import Refusal
 
 STYLES = ["qwen3", "gptoss", "mistral_medium_3_5", "llama3_1", "glm4moe", "smollm2"]
 ASK, DONE = turn("user", "When?"), turn("assistant", "Soon.")

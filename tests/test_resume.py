@@ -14,11 +14,11 @@ import pytest
 import torch
 from helpers import ROOT, SMALL, assert_same, finish, flags, log, run, saved, start, wait_for_steps
 
-import checkpoint
-import disk
 import train
-from device import host_empty
-from refusal import Refusal
+from checkpoint import folder as checkpoint
+from common.errors import Refusal
+from engine import disk
+from engine.device import host_empty
 
 RICH = dict(dropout=0.1, grad_clip=0.2, tie_embeddings=True, gradient_accumulation_steps=2)
 KILLER = """
@@ -99,7 +99,7 @@ def test_a_signal_saves_and_stops(number, tokens, monkeypatch):
 def test_a_second_run_is_refused_and_a_second_ctrl_c_quits_at_once(tokens):
     script = Path("slow.py").absolute()
     script.write_text(
-        f"import sys, time\nsys.path.insert(0, {str(ROOT)!r})\nimport train\nfrom formats import writing\n"
+        f"import sys, time\nsys.path.insert(0, {str(ROOT)!r})\nimport train\nfrom checkpoint import writing\n"
         "writing.write = lambda *_: print('saving', file=sys.stderr) or time.sleep(600)\ntrain.main(sys.argv[1:])"
     )
     process = start(script, *flags(**SMALL | dict(max_iters=10**6, eval_iters=0), dataset=tokens))

@@ -20,14 +20,14 @@ from test_carried import make as make_with_vision
 from test_pretrained import make as make_dense
 from test_pretrained import our_logits
 
-import checkpoint
-import disk
 import sample
 import train
+from checkpoint import folder as checkpoint
+from checkpoint.outdir import OutDir
+from common.errors import Refusal
 from data import loader
-from device import host_empty
-from refusal import Refusal
-from runs.outdir import OutDir
+from engine import disk
+from engine.device import host_empty
 
 LORA = dict(lora_rank=2, learning_rate=0.02)
 SLOW_DECLINE = dict(learning_rate=8, weight_decay=0, warmup_iters=60, lr_decay_iters=99, max_iters=24, eval_interval=2)

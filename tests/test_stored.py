@@ -9,7 +9,7 @@ from helpers import ROOT, log
 from test_recipes import BUILDING_GEMMA, GEMMA, SETTING, fork, in_fork
 
 import train
-from refusal import Refusal
+from common.errors import Refusal
 
 STORED = ROOT / "tests/stored"
 EXPECTED = json.loads((STORED / "runs/expected.json").read_text())

@@ -15,10 +15,10 @@ from test_ranks import torchrun
 
 import bench
 import train
+from common.errors import Refusal
 from configure import settings
 from configure.settings import Settings
 from data import loader, prepare, tokenizer
-from refusal import Refusal
 from runs import plot
 
 

@@ -19,12 +19,13 @@ from helpers import ROOT, SMALL, TEXT, assert_same, finish, flags, log, run, sav
 import model
 import train
 from benchmarks.memory import tensor_bytes, trace_step
-from configure import machine, settings
-from configure.plan import Planner
+from common import host as machine
+from common.errors import Refusal
+from configure import settings
 from data import loader
-from ranks import Ranks
-from refusal import Refusal
-from startup import find_origin
+from engine.ranks import Ranks
+from plan.fit import Planner
+from runs.start import find_origin
 
 
 @pytest.mark.slow

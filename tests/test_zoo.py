@@ -18,23 +18,22 @@ from test_ranks import torchrun
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 import bench
-import checkpoint
-import families
-import gradcheck
 import model
 import sample
 import train
-from benchmarks import published
+from benchmarks import gradcheck, published
 from benchmarks.memory import tensor_bytes, trace_step
+from checkpoint import folder as checkpoint
+from common.errors import Refusal
 from configure import settings
-from configure.plan import Planner
 from data import loader
+from engine.ranks import Ranks
+from engine.runner import Runner
 from layers.attention import attend
-from ranks import Ranks
-from refusal import Refusal
-from replay import Runner
-from startup import find_origin, plan_run
-from zoo.grouped import Groups
+from layers.grouped import Groups
+from plan.fit import Planner
+from runs.start import find_origin, plan_run
+from zoo import families
 
 CHATS = ROOT / "tests/stored/format1/data"  # conversations of 40 to 90 tokens, so rows are padded
 SIZES = dict(vocab_size=264, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4)

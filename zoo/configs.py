@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from refusal import Refusal
+from common.errors import Refusal
 
 Config = dict[str, Any]
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")

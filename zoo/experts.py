@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import model
+from common.errors import Refusal
+from layers.grouped import Groups
 from layers.notes import Notes, Statistics
 from model import GPT, Shapes, Unit, Weights
-from refusal import Refusal
 from zoo import configs
-from zoo.grouped import Groups
 
 SWIGLU_PIECES = {  # Qwen's files may hold these stacks as a set of tensors for each expert
     "mlp.experts.gate_up_proj": ("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import model
+from layers.grouped import Groups
 from layers.notes import Notes
 from model import Shapes, Unit, Weights
 from zoo import configs, experts
-from zoo.grouped import Groups
 
 _DEFAULTS = {  # what transformers takes for a key that is absent
     "head_dim": 64,

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from common.errors import Refusal
 from layers.notes import Notes
 from model import GPT, Weights
-from refusal import Refusal
 from zoo import configs
 
 _DEFAULTS = {"head_dim": 128, "rms_norm_eps": 1e-5, "pad_token_id": 11, "sliding_window": None}  # as in transformers

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import model
+from common.errors import Refusal
 from layers import rotary
+from layers.delta import CHUNK, gated_delta_rule
 from layers.notes import Notes
 from model import GPT, Shapes, Unit, Weights, linear
-from refusal import Refusal
 from zoo import configs, experts
-from zoo.delta import CHUNK, gated_delta_rule
 
 _DELTA_SIZES = {  # each field's key, and what transformers takes if that is absent
     "key_heads": ("linear_num_key_heads", 16),

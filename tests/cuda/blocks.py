@@ -12,12 +12,12 @@ import torch
 
 import model
 from configure import settings
-from device import Device
-from engine import _selfcheck
+from engine.device import Device
+from engine.runner import Runner
 from layers import kernels
 from layers.notes import Notes
-from replay import Runner
-from startup import find_origin
+from runs import selfcheck as _selfcheck
+from runs.start import find_origin
 
 # Each error is the median of so many. A gradient of a number or two, such as A_log's, may nearly cancel in one draw,
 # and its relative error then reaches 0.2 in the eager block too.

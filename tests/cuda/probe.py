@@ -21,19 +21,20 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import cpu_adam
 import model
-import replay
-import startup
-import state
 import stream
 import train
 from benchmarks.memory import tensor_bytes, tensors_in
-from configure import _predictor
-from device import Device
-from engine.waiting import Waiting
+from engine import runner as replay
+from engine import state
+from engine.activations import Waiting
+from engine.device import Device
+from engine.state import Layout
+from layers import delta
 from layers.costs import Load
+from plan import speed as _predictor
+from runs import start as startup
 from runs.health import Health
-from state import Layout
-from zoo import _bridge_check, delta
+from zoo.bridge import check as _bridge_check
 
 MAP_NORESERVE = 0x4000
 SWITCHES = {"--count-bytes", "--dynamo-only"} & set(sys.argv)  # the second leaves Inductor out, to save time

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from device import Device
+from engine.device import Device
 
 aten = torch.ops.aten
 

@@ -1,0 +1,131 @@
+"""Every causal language model of the installed transformers, tiny and random: is it right here, or refused?"""
+
+import contextlib
+import io
+import re
+import tempfile
+import warnings
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import gradcheck
+from benchmarks.options import Options, derived
+from common.errors import Refusal
+from configure.settings import listed
+from engine.device import Device
+from runs.start import find_origin, open_engine, plan_run
+from stream import Batch
+
+_TINY = {  # a value, and the keys that get it where a config has them
+    128: """vocab_size vocab_size_per_layer_input max_position_embeddings n_positions original_max_position_embeddings
+        mamba_d_ssm""",
+    64: "hidden_size d_model n_embd embed_dim word_embed_proj_dim embedding_size emb_dim lru_width",
+    48: """intermediate_size ffn_dim ffn_hidden_size decoder_ffn_dim n_inner dff intermediate_size_mlp
+        dense_intermediate_size""",
+    32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
+        moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank global_head_dim moe_latent_size
+        share_expert_dim""",
+    16: """head_dim v_head_dim qk_head_dim kv_channels state_size ssm_state_size mamba_d_state mamba_head_dim
+        mamba_d_head linear_key_head_dim linear_value_head_dim swa_head_dim""",
+    8: """qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window window_size attention_chunk_size chunk_size
+        mamba_chunk_size num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads
+        mamba_num_heads""",
+    4: """num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads num_heads
+        decoder_attention_heads attention_heads linear_num_value_heads""",
+    2: """num_key_value_heads num_global_key_value_heads num_experts_per_tok top_k_experts moe_k moe_topk
+        linear_num_key_heads n_groups""",
+    1: "n_group topk_group first_k_dense_replace bos_token_id eos_token_id",
+    0: "pad_token_id hidden_size_per_layer_input num_kv_shared_layers num_nextn_predict_layers",
+}
+_IF_UNSET = dict(num_experts_per_tok=2, n_routed_experts=8, n_shared_experts=1, head_dim=16, num_key_value_heads=2)
+_ROW = 24
+
+
+def tiny(kind: str, **changes: Any) -> Any:
+    """transformers' model of that type, with random weights. It is no encoder, if its config gives the choice."""
+    import transformers
+
+    default = transformers.AutoConfig.for_model(kind)
+    usual = (getattr(default, "text_config", None) or default).to_dict()
+    small: dict[str, Any] = {key: n for n, keys in _TINY.items() for key in keys.split() if usual.get(key) is not None}
+    small = {key: n for key, n in small.items() if type(usual[key]) is int}
+    small |= {key: True for key in ("is_decoder", "causal") if key in usual}
+    small |= {key: n for key, n in _IF_UNSET.items() if usual.get(key, 0) is None}
+    depth = getattr(default.get_text_config(decoder=True), "num_hidden_layers", 0)
+    for key, value in usual.items():  # a list with an entry for each layer keeps each kind of entry
+        if isinstance(value, list) and len(value) == depth and not isinstance(value[0], (list, dict)):
+            small[key] = (list(dict.fromkeys(value)) * 4)[:4] if isinstance(value[0], str) else value[:4]
+    if "qk_rope_head_dim" in small:  # latent attention
+        small |= {"num_key_value_heads": 4} | {key: 8 for key in ("head_dim",) if key in small}
+    inner = getattr(default, "text_config", None)
+    config = transformers.AutoConfig.for_model(inner.model_type if inner else kind, **small | changes)
+    with torch.device("meta"):
+        if sum(p.numel() for p in transformers.AutoModelForCausalLM.from_config(config).parameters()) > 5e7:
+            raise ValueError("its config could not be made small")
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for name, t in theirs.state_dict().items():
+        t += 0.05 * torch.randn_like(t) if t.is_floating_point() and "inv_freq" not in name else 0
+    return theirs
+
+
+def _theirs(folder: str, tokens: torch.Tensor) -> tuple[float, float, bool]:
+    """The loss, the gradient's norm, and whether the model is a decoder with ordinary attention in every layer."""
+    import transformers
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    loss = F.cross_entropy(
+        theirs(input_ids=tokens[:, :-1], use_cache=False).logits.flatten(0, 1), tokens[:, 1:].flatten()
+    )
+    loss.backward()
+    modules = " ".join(type(module).__name__ for module in theirs.modules())
+    ordinary = "Attention" in modules and not re.search("Conv1d|Mamba|Rwkv|Lightning|Indexer", modules)
+    return loss.item(), torch.nn.utils.clip_grad_norm_(theirs.parameters(), torch.inf).item(), ordinary
+
+
+def _ours(o: Options, folder: str, tokens: torch.Tensor) -> tuple[float, float]:
+    s = derived(o, f"--init_from={folder}", f"--block_size={_ROW}", "--batch_size=2", "--device=cpu", "--recompute=all")
+    origin, device = find_origin(s, {}), Device()
+    with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
+        loss, gradients = gradcheck.streamed_gradients(engine, [Batch(tokens[:, :-1], tokens[:, 1:])], 2 * _ROW)
+    return loss, float(torch.stack([gradient.norm() for gradient in gradients.values()]).norm())
+
+
+def verdict(o: Options, kind: str, **changes: Any) -> tuple[str, str, bool]:
+    """The word, its reason, and whether the model's attention is ordinary."""
+    tokens = torch.randint(2, 100, (2, _ROW + 1), generator=torch.Generator().manual_seed(1))
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        try:
+            tiny(kind, **changes).save_pretrained(folder)
+            *wanted, ordinary = _theirs(folder, tokens)
+        except Exception as error:  # transformers' own, with a config that it was not meant for
+            return "could not be built", " ".join(str(error).split())[:100], False
+        try:
+            got = _ours(o, folder, tokens)
+        except Refusal as refusal:
+            return "refused", str(refusal).replace(f"{folder}/config.json: ", ""), ordinary
+    if all(abs(a - b) <= 1e-4 * b for a, b in zip(got, wanted)):
+        return "right", "", ordinary
+    return "WRONG", f"the loss and the norm are {got}, and not {wanted}", ordinary
+
+
+def run(o: Options) -> dict[str, Any]:
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    verdicts, of_ordinary = {}, Counter[str]()
+    for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if o.parts == "all" else listed(o.parts):
+        verdicts[kind], why, ordinary = verdict(o, kind)
+        of_ordinary[verdicts[kind]] += ordinary
+        print(f"{kind:28}{verdicts[kind]}{': ' * bool(why)}{why}", flush=True)
+    counts = ", ".join(f"{n} {word}" for word, n in Counter(verdicts.values()).most_common())
+    print(f"transformers {transformers.__version__}: {counts}")
+    print(f"of the {of_ordinary.total()} with ordinary attention, {of_ordinary['right']} are right")
+    if "WRONG" in verdicts.values():
+        raise Refusal("some models are wrong")
+    return verdicts

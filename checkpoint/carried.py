@@ -1,0 +1,46 @@
+"""Tensors that are not trained, such as a vision tower. They are copied into each checkpoint, and never held in RAM."""
+
+import hashlib
+import math
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from checkpoint.tensors import Stored
+from engine.disk import read_into
+
+FILE = "model-carried.safetensors"
+_AT_ONCE = 1 << 23  # elements
+
+
+class OpenFiles:
+    """Keeps files readable after they are removed, as the checkpoint that a run resumed from will be."""
+
+    def __init__(self) -> None:
+        self._paths: dict[Path, Path] = {}
+
+    def hold(self, tensor: Stored) -> Stored:
+        if tensor.path not in self._paths:
+            fd = os.open(tensor.path, os.O_RDONLY)
+            weakref.finalize(self, os.close, fd)
+            self._paths[tensor.path] = Path(f"/proc/self/fd/{fd}")
+        return tensor._replace(path=self._paths[tensor.path])
+
+
+def append(carried: dict[str, Stored], path: Path) -> None:
+    """To the file that holds their header."""
+    with open(path, "ab") as file:
+        for tensor in carried.values():
+            n = math.prod(tensor.shape)
+            for offset in range(0, n, _AT_ONCE):
+                file.write(tensor.read(offset, min(_AT_ONCE, n - offset)).data)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # it writes back, and drops what it has
+
+
+def checksum(path: Path) -> str:
+    digest, size = hashlib.sha256(), path.stat().st_size
+    for start in range(0, size, _AT_ONCE):
+        digest.update(read_into(np.empty(min(_AT_ONCE, size - start), np.uint8), path, start).data)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,49 @@
+"""What keeps a checkpoint from being removed: a process that is reading it, or adapters that were trained on it.
+
+A reader holds a shared lock, which the system drops if it dies. Adapters leave a note in their base's folder. Only the
+user removes a note, as adapters that have been moved cannot be told from adapters that have been deleted.
+"""
+
+import contextlib
+import fcntl
+from collections.abc import Iterator
+from pathlib import Path
+
+from checkpoint.writing import sync
+
+_LOCKED = "generation_config.json"  # every checkpoint has one; a lock on a folder would not reach across a network
+_NOTE = "needed-by-{}.txt"
+
+
+def while_reading(path: Path, stack: contextlib.ExitStack) -> Path:
+    """The folder that `path` leads to, which stays whole until `stack` closes."""
+    while True:
+        folder = path.resolve()
+        with contextlib.suppress(OSError):  # it is no checkpoint, or its file system has no locks
+            fcntl.flock(stack.enter_context(open(folder / _LOCKED, "rb")), fcntl.LOCK_SH)  # noqa: SIM115
+        if path.resolve() == folder:  # a checkpoint is removed only after its link has moved on
+            return folder
+
+
+@contextlib.contextmanager
+def readers_kept_out(folder: Path) -> Iterator[bool]:
+    """False if one is in already."""
+    with contextlib.ExitStack() as stack:
+        alone = True
+        try:
+            fcntl.flock(stack.enter_context(open(folder / _LOCKED, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            alone = not isinstance(error, BlockingIOError)
+        yield alone
+
+
+def leave_note(base: Path, run: str, out_dir: Path) -> None:
+    note = base / _NOTE.format(run)
+    note.write_text(f"{out_dir.resolve()}\n", errors="surrogateescape")
+    sync(note)
+    sync(base)
+
+
+def notes(folder: Path) -> dict[Path, str]:
+    """Each with the out_dir that it names."""
+    return {note: note.read_text(errors="replace").strip() for note in sorted(folder.glob(_NOTE.format("*")))}

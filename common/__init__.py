@@ -1,0 +1,1 @@
+"""What every other folder needs: errors, options, the host and the GPU, and the Hugging Face hub."""

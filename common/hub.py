@@ -1,0 +1,71 @@
+"""Finds a model's or a tokenizer's files: in a folder, or on the Hugging Face hub."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from common.errors import Refusal
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+_NANOGPT_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+Files = dict[str, bytes]
+
+
+def fetch(name: str, files: list[str], commit: str | None = None) -> Path:
+    """The folder `name`, or else a folder with those of `files` that the hub has for that name.
+
+    The hub's folder is named after its commit. Pass that back for more files, as the model may change in between.
+    """
+    if Path(name).expanduser().exists():
+        if not Path(name).expanduser().is_dir():
+            raise Refusal(f"{name} is a file; name the model's folder")
+        return Path(name).expanduser().resolve()  # a link such as `latest` may move on while we read
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(("/latest", "/best")):
+        raise Refusal(f"there is no folder {name}")
+    name = f"openai-community/{name}" if name in _NANOGPT_NAMES else name
+    from huggingface_hub import errors, snapshot_download, utils
+
+    try:
+        revision: dict[str, Any] = {"revision": commit} if commit else {}
+        large = any(file.endswith(".safetensors") for file in files)
+        with contextlib.nullcontext() if large else utils.disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=files, **revision))
+    except errors.GatedRepoError:
+        raise Refusal(f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`") from None
+    except Exception as error:  # the client's errors have no common base
+        why = str(error).strip().partition("\n")[0][:200]
+        raise Refusal(f"{name} is no folder here, and the hub does not have it or is out of reach ({why})") from None
+
+
+def read_files(folder: Path, names: tuple[str, ...] = TOKENIZER_FILES) -> Files:
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+
+
+def parse_json(data: bytes, name: object) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except ValueError as error:
+        raise Refusal(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise Refusal(f"{name} must hold a JSON object")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise Refusal(f"{path} is missing")
+    return parse_json(path.read_bytes(), path)
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, indent=1).encode() + b"\n"

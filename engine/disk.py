@@ -1,0 +1,157 @@
+"""Direct I/O, and the scratch file behind `state_dir`, which is read ahead and written behind a window at a time."""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import host as machine
+from common.errors import Refusal
+from engine.device import host_empty
+
+WINDOW = 1 << 23  # parameters in a window
+BUFFER_BYTES = 2 * 10 * WINDOW  # one window is updated while the other is written and refilled
+_SECTOR = 4096  # direct I/O moves whole sectors
+_DETOUR = 1 << 24  # bytes that a thread keeps for misaligned reads and writes
+_Place = list[tuple[int, int]]  # each window's offset in the file, and its bytes
+_thread = threading.local()
+
+
+def move_bytes(call: Callable[..., int], fd: int, data: memoryview, offset: int) -> None:
+    """`os.preadv` or `os.pwritev`, repeated until all of `data` has moved."""
+    data = data.cast("B")
+    while data:
+        moved = call(fd, [data], offset)
+        if not moved:
+            raise OSError(f"a file ends {len(data):,} bytes early")
+        data, offset = data[moved:], offset + moved
+
+
+def whole_sectors(nbytes: int) -> int:
+    return -(-nbytes // _SECTOR) * _SECTOR
+
+
+def bypass_cache(fd: int) -> None:
+    """Where the file system allows it. The page cache halves a fast disk's rate, and the state leaves it no room."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+
+
+def _detour() -> np.ndarray:
+    if not hasattr(_thread, "sectors"):
+        _thread.sectors = host_empty(_DETOUR, torch.uint8).numpy()
+    return _thread.sectors
+
+
+def _write_from(values: np.ndarray, path: Path, start: int) -> None:
+    """To any place in a file. Whole pages bypass the page cache, so no page is ever written in both ways."""
+    data = values.view(np.uint8)
+    with open(path, "r+b", buffering=0) as file:
+        fd = file.fileno()
+        if start % mmap.PAGESIZE or len(data) % mmap.PAGESIZE:
+            move_bytes(os.pwritev, fd, data.data, start)
+            os.posix_fadvise(fd, start, len(data), os.POSIX_FADV_DONTNEED)  # starts writing back now
+            return
+        bypass_cache(fd)
+        try:
+            move_bytes(os.pwritev, fd, data.data, start)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which says that the memory is misaligned
+                raise
+            for done in range(0, len(data), _DETOUR):
+                sectors = _detour()[: len(data) - done]
+                sectors[:] = data[done : done + _DETOUR]
+                move_bytes(os.pwritev, fd, sectors.data, start + done)
+
+
+def read_into(out: np.ndarray, path: Path, start: int) -> np.ndarray:
+    """Fill `out` from any place in a file. What the disk cannot read in place goes by way of whole sectors."""
+    data = out.view(np.uint8)
+    with open(path, "rb", buffering=0) as file:
+        bypass_cache(fd := file.fileno())
+        with contextlib.suppress(OSError):  # misaligned, most likely; any other fault will show again
+            move_bytes(os.preadv, fd, data.data, start)
+            return out
+        sectors = _detour()
+        while len(data):
+            skip = start % _SECTOR
+            size = whole_sectors(skip + len(data))
+            n = min(len(data), os.preadv(fd, [sectors[:size].data], start - skip) - skip)
+            if n <= 0:
+                raise OSError(f"{path} ends {len(data):,} bytes early")
+            data[:n], data, start = sectors[skip : skip + n], data[n:], start + n
+    return out
+
+
+class Scratch:
+    """One process's file in `folder`, which is to hold `nbytes`. It is removed on closing, or by the next run."""
+
+    def __init__(self, folder: Path, nbytes: int) -> None:
+        self._path, self._end = folder / f"nanomega-{secrets.token_hex(8)}.scratch", 0
+        self._lock = contextlib.ExitStack()
+        if (kind := machine.file_system(folder)) in machine.RAM_BACKED:
+            raise Refusal(f"state_dir {folder} is RAM-backed ({kind}), so it would save no memory; name a disk")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for old in folder.glob("nanomega-*.scratch"):
+                with contextlib.suppress(Refusal, OSError), machine.locked(old.with_suffix(".lock"), "it has an owner"):
+                    _remove(old)
+            if (free := shutil.disk_usage(folder).free) < nbytes:
+                raise Refusal(f"state_dir {folder} is too full: {nbytes / 1e9:,.1f} GB needed, {free / 1e9:,.1f} free")
+            self._lock.enter_context(machine.locked(self._path.with_suffix(".lock"), "the name is taken"))
+            self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        except OSError as error:
+            raise Refusal(f"state_dir {folder} cannot be written to: {error.strerror}") from None
+        bypass_cache(self._fd)
+        self._buffers = host_empty(BUFFER_BYTES, torch.uint8).chunk(2)
+        self._disk = ThreadPoolExecutor(1, "disk")  # one queue: a buffer is written out before it is refilled
+
+    def reserve(self, n: int, width: int) -> _Place:
+        """Room for n parameters of `width` bytes each, which reads as zeros."""
+        place, first = [], self._end
+        for start in range(0, n, WINDOW):
+            place.append((self._end, whole_sectors(min(WINDOW, n - start) * width)))
+            self._end += place[-1][1]
+        try:
+            os.posix_fallocate(self._fd, first, self._end - first)
+        except OSError as error:
+            raise Refusal(f"state_dir {self._path.parent} cannot hold the state: {error.strerror}") from None
+        return place
+
+    def visit(self, place: _Place, write: bool) -> Iterator[Tensor]:
+        def move(call: Callable[..., int], i: int) -> Tensor:
+            offset, size = place[i]
+            move_bytes(call, self._fd, self._buffers[i % 2][:size].numpy().data, offset)
+            return self._buffers[i % 2]
+
+        reads, writes = [self._disk.submit(move, os.preadv, 0)], []
+        for i in range(len(place)):
+            if i + 1 < len(place):
+                reads.append(self._disk.submit(move, os.preadv, i + 1))
+            yield reads[i].result()
+            if write:
+                writes.append(self._disk.submit(move, os.pwritev, i))
+        for written in writes:
+            written.result()
+
+    def close(self) -> None:
+        self._disk.shutdown(cancel_futures=True)
+        _remove(self._path)
+        os.close(self._fd)
+        self._lock.close()
+
+
+def _remove(scratch: Path) -> None:
+    for path in (scratch, scratch.with_suffix(".lock")):
+        path.unlink(missing_ok=True)

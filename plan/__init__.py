@@ -1,0 +1,1 @@
+"""Memory, time and advice for a run, worked out before anything is allocated."""

@@ -1,0 +1,194 @@
+"""Tells how a run is going: a progress bar or plain lines, log.jsonl, and wandb when asked."""
+
+import contextlib
+import math
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from tqdm import tqdm
+
+from common.errors import Refusal
+from engine.device import Span
+from runs.log import Log
+from runs.run import Run
+
+_PROFILED = range(4, 7)  # the steps of this process that are timed lane by lane, once compiling is over
+
+
+def busy_shares(spans: list[Span], seconds: float) -> dict[str, float]:
+    shares: dict[str, float] = defaultdict(float, dict.fromkeys(("compute", "upload", "download", "adam"), 0.0))
+    for span in spans:
+        shares[span.lane] += (span.end - span.start) / seconds
+    return dict(shares)
+
+
+def bottleneck(
+    busy: dict[str, float], tokens: int, clip_mode: str, most: float = math.inf, on_disk: bool = False
+) -> str:
+    """In one line: what bounds the step, and the setting that would relieve it. `most` tokens a step would fit."""
+    if busy["compute"] >= 0.9:
+        return f"compute is the bottleneck, busy {busy['compute']:.0%} of the step"
+    # A lane's time does not grow with the tokens. It must fit into the part of compute that it runs beside: forward
+    # is a quarter to a third, and has half the uploads, and all of Adam under the global clip.
+    stretch = {
+        "upload": 2,
+        "network": 2,
+        "download": 1.5,
+        "adam": 3.5 if clip_mode == "global" and not on_disk else 1.5,
+    }
+    need, lane = max((busy[name] * factor, name) for name, factor in stretch.items() if name in busy)
+    start = f"compute is busy {busy['compute']:.0%} of the step"
+    if need < 0.5 * busy["compute"] or busy[lane] < (1 - busy["compute"]) / 2:
+        return f"{start}, and no lane explains the rest: it is overhead, which a larger batch_size thins out"
+    what = {"adam": "the disk" if on_disk else "Adam", "network": "the network"}.get(lane, "the link")
+    enough = 1024 * math.ceil(tokens * max(need / max(busy["compute"], 1e-3), 1.25) / 1024)
+    if enough <= most:
+        advice = f"about {enough:,} tokens a step would hide it (raise step_tokens or gradient_accumulation_steps)"
+    else:
+        advice = f"no step that fits would hide it, and the largest has {most:,} tokens"
+    if lane == "adam" and on_disk:
+        advice += "; state_ram_gb or a faster disk would help"
+    elif lane == "adam" and clip_mode == "global":
+        advice += "; clip_mode=running would help"
+    return f"{start} and waits mostly on {what}: {advice}"
+
+
+class Report:
+    """Only the first rank speaks."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._silent, s = run, run.engine.device.ranks.rank > 0, run.s
+        self._recent: deque[tuple[float, int, float]] = deque(maxlen=20)  # seconds, tokens and FLOP of the last steps
+        self._steps, self._wandb = 0, None
+        plain = self._silent or s.eval_only or not sys.stdout.isatty()
+        layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {desc}"
+        self._bar = tqdm(
+            total=s.max_iters, initial=run.progress.iter, bar_format=layout, file=sys.stdout, disable=plain
+        )
+        if not self._silent:
+            self._wandb = self._start_wandb() if s.wandb_log else None
+            self._log = self._open_log()
+        if run.resumed and s.eval_only:
+            self.say(f"evaluating {run.out.latest} at step {run.progress.iter}")
+        elif run.resumed:
+            nothing_left = "; the run is complete, so raise max_iters or epochs to train on" if run.finished else ""
+            self.say(f"resuming from {run.out.latest} at step {run.progress.iter}{nothing_left}")
+        self._step_ended = time.perf_counter()
+
+    def _open_log(self) -> Log:
+        run = self._run
+        if run.s.eval_only:  # a run's log holds only the run
+            return Log(run.out.path, "evaluations.jsonl" if run.out._has_a_run() else "log.jsonl")
+        log = Log(run.out.path)
+        if run.resumed:
+            log.rewind(run.progress)
+        else:
+            log.begin(replaced_run=run.out.run_id())
+        return log
+
+    def _start_wandb(self) -> Any:
+        import wandb
+
+        s = self._run.s
+        try:
+            run_id, config = self._run.progress.wandb_id, asdict(s)
+            run = wandb.init(
+                project=s.wandb_project, name=s.wandb_run_name, id=run_id, resume="allow", dir=s.out_dir, config=config
+            )
+        except wandb.Error as error:
+            raise Refusal(f"wandb did not start: {error} (run `wandb login`, or set WANDB_MODE=offline)") from None
+        run.define_metric("*", step_metric="iter")  # wandb's own step only rises, so it would drop replayed steps
+        return run
+
+    def say(self, text: str, warning: bool = False) -> None:
+        if not self._silent:
+            tqdm.write(f"warning: {text}" if warning else text, sys.stderr if warning else sys.stdout)
+
+    def record(self, **row: Any) -> None:
+        if not self._silent:
+            with self._warning_of("log.jsonl could not be written"):
+                self._log.write(row)
+            if self._wandb:
+                with self._warning_of("wandb did not take a line", Exception):  # its errors have no common base
+                    self._wandb.log(row)
+
+    def sync(self) -> None:
+        """Before a checkpoint: the lines that it will keep must outlive a power cut too."""
+        if not self._silent:
+            with self._warning_of("log.jsonl could not be written"):
+                self._log.sync()
+
+    def saved(self) -> None:
+        if not self._silent:
+            with self._warning_of("the log of the overwritten run could not be removed"):
+                self._log.forget_replaced()
+
+    def move_log(self) -> None:
+        if not self._silent:
+            self._log.move(self._run.out.path)
+
+    @contextlib.contextmanager
+    def _warning_of(self, failure: str, kind: type[Exception] = OSError) -> Iterator[None]:
+        """No failure to report is worth a run."""
+        try:
+            yield
+        except kind as error:
+            self.say(f"{failure}: {error}", warning=True)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time that does not count towards the next step."""
+        started = time.perf_counter()
+        yield
+        self._step_ended += time.perf_counter() - started
+
+    def evaluation(self, val_loss: float, **more: float) -> None:
+        s = self._run.s
+        of_what = {"init_from": s.init_from, "dataset": s.dataset} if s.eval_only and self._run.out._has_a_run() else {}
+        self.record(iter=self._run.progress.iter, val_loss=val_loss, **more, **of_what)
+        others = "".join(f", {name} {value:.4f}" for name, value in more.items())
+        self.say(f"step {self._run.progress.iter}: validation loss {val_loss:.4f}{others}")
+
+    def step(self, flops: float, **row: Any) -> None:
+        s, skipped = self._run.s, not math.isfinite(row["grad_norm"])
+        started, self._step_ended = self._step_ended, time.perf_counter()
+        row.setdefault("seconds", self._step_ended - started)
+        self.record(**row, **({"skipped": True} if skipped else {}))
+        if skipped:
+            self.say(f"step {row['iter']}: a non-finite loss or gradient was skipped", warning=True)
+        self._steps += 1
+        if self._steps == 2:  # the first step compiled and warmed up
+            self._recent.clear()
+        self._recent.append((row["seconds"], row["tokens"], flops))
+        seconds, tokens, flops = (sum(column) for column in zip(*self._recent))
+        left = tqdm.format_interval((s.max_iters - row["iter"]) * seconds / len(self._recent))
+        speed = f"{tokens / seconds:,.0f} tokens/s, {flops / seconds / 1e12:.3g} TFLOP/s"
+        text = f"loss {row['loss']:.4f}, {speed}, {left} left"
+        text += "".join(f", {name} {value:.3g}" for name, value in self._run.engine.figures.items())
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.update()
+        if self._bar.disable and (row["iter"] % s.log_interval == 0 or self._steps == 1):
+            self.say(f"step {row['iter']}/{s.max_iters}: {text}")
+        if s.on_gpu or s.state_dir:
+            self._advise(row["tokens"])
+
+    def _advise(self, tokens: int) -> None:
+        """Say once if compute is kept waiting."""
+        s, device = self._run.s, self._run.engine.device
+        if self._steps == _PROFILED[0] - 1:
+            device.spans = []
+        elif self._steps == _PROFILED[-1]:
+            seconds = sum(step[0] for step in list(self._recent)[-len(_PROFILED) :])
+            if (busy := busy_shares(device.timeline(), seconds))["compute"] < 0.9:
+                self.say(bottleneck(busy, tokens, s.clip_mode, self._run.most_tokens, bool(s.state_dir)))
+
+    def close(self) -> None:
+        self._bar.close()
+        if not self._silent:
+            self._log.close()
+        if self._wandb:
+            self._wandb.finish()

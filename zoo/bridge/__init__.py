@@ -1,0 +1,1 @@
+"""Runs any decoder that transformers has, with its own layers as the templates."""
