@@ -10,11 +10,21 @@ if __name__ == "__main__":
 import json
 from pathlib import Path
 
-from benchmarks import adam, gpu_check, gradcheck, memory, models, predict, preparation, step, storage
-from benchmarks import calibration as _calibration
-from benchmarks import families as _families
-from benchmarks import machines as _machines
-from benchmarks import packed as _packed
+from benchmarks import (
+    adam,
+    calibration,
+    families,
+    gpu_check,
+    gradcheck,
+    machines,
+    memory,
+    models,
+    packed,
+    predict,
+    preparation,
+    step,
+    storage,
+)
 from benchmarks.options import Options
 from configure import settings
 from engine.ranks import Ranks
@@ -24,13 +34,13 @@ _MODES = {
     "adam": adam.run,
     "predict": predict.run,
     "models": models.run,
-    "machines": _machines.run,
-    "calibration": _calibration.run,
+    "machines": machines.run,
+    "calibration": calibration.run,
     "plan": memory.check_plan,
     "memory": memory.run,
     "disk": storage.run,
-    "packed": _packed.run,
-    "families": _families.run,
+    "packed": packed.run,
+    "families": families.run,
     "data": preparation.run,
     "gpu-check": gpu_check.run,
 }

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common import host as machine
+from common import host
 from common.errors import Refusal
 from engine.state import HostState, decays
 from layers.unit import Shapes
@@ -117,8 +117,8 @@ def _build() -> ctypes.CDLL:
     command = [*compiler, *_FLAGS, native, "-shared", "-fPIC"]
     run = functools.partial(subprocess.run, check=True, capture_output=True, text=True, errors="replace")
     # A home folder may be shared by unlike machines, so the name covers all that the binary depends on.
-    key = repr((_SOURCE.read_bytes(), command, run([*compiler, "--version"]).stdout, machine.cpu_features()))
-    library = machine.cache_dir() / f"cpu_adam-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    key = repr((_SOURCE.read_bytes(), command, run([*compiler, "--version"]).stdout, host.cpu_features()))
+    library = host.cache_dir() / f"cpu_adam-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     try:
         return ctypes.CDLL(str(library))
     except OSError:  # not built yet, or damaged. Build aside and rename: there is no lock to leave behind.

@@ -9,7 +9,7 @@ import torch
 
 import cpu_adam
 from benchmarks.options import Options
-from common import host as machine
+from common import host
 from common.errors import Refusal
 from engine.device import Device, host_empty
 from engine.state import HostState
@@ -27,7 +27,7 @@ def medians(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, flo
 
 
 def run(o: Options) -> dict[str, Any]:
-    n, threads = int(o.size) // 128 * 128, o.threads or machine.cores()
+    n, threads = int(o.size) // 128 * 128, o.threads or host.cores()
     if not cpu_adam.kernel():
         raise Refusal("there is no kernel to time")
     torch.set_num_threads(threads)

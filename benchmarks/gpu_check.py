@@ -18,11 +18,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import memory, parity, published, rates, step
-from benchmarks import packed as _packed
+from benchmarks import memory, packed, parity, published, rates, step
 from benchmarks.isolate import Failed, isolated
 from benchmarks.options import Options, derived
-from common import host as machine
+from common import host
 from common.errors import Refusal, nearest
 from engine.ranks import Ranks
 from plan.fit import Planner, gb
@@ -106,7 +105,7 @@ _PARTS: dict[str, Callable[[Options], Any]] = {
     "plan": _plan,
     "throughput": _throughput,
     "rates": rates.flags,
-    "decoding": _packed.decoding,
+    "decoding": packed.decoding,
     "gpt-oss-speed": partial(_cut_throughput, "configure/gpt_oss_120b.py", 2),
     "qwen3.5-speed": partial(_cut_throughput, "configure/qwen3_5_27b.py", 8),
     "resident": _against_resident,
@@ -175,7 +174,7 @@ def run(o: Options) -> dict[str, Any]:
     outcomes = _passed_before(o, record, subject)
     names = [name for name in _chosen(o) if o.parts != "all" or name not in outcomes]
     form = "" if o.on_gpu else ". There is no GPU, so this is the small form: it says nothing about CUDA"
-    print(title := f"# GPU check\n\nMeasured on {subject}, {gb(machine.free_memory())} of RAM free{form}.\n")
+    print(title := f"# GPU check\n\nMeasured on {subject}, {gb(host.free_memory())} of RAM free{form}.\n")
 
     def page(name: str) -> str:
         verdict, text, value, seconds = outcomes[name]
@@ -185,7 +184,7 @@ def run(o: Options) -> dict[str, Any]:
     attempt = partial(_attempt, o, time.monotonic() + _SECONDS)
     side_by_side = [name for name in names if name in _UNTIMED]
     one_by_one = [name for name in names if name not in _UNTIMED]
-    at_once = max(1, min((o.threads or machine.cores()) // 3, int(machine.free_memory() / _RAM_A_PART)))
+    at_once = max(1, min((o.threads or host.cores()) // 3, int(host.free_memory() / _RAM_A_PART)))
     for group, workers in ((side_by_side, at_once), (one_by_one, 1)):
         pool = ThreadPoolExecutor(workers)
         try:

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from common import host as machine
+from common import host
 from common.errors import Refusal
 
 
@@ -18,7 +18,7 @@ class Failed(Refusal):
 
 
 def _serve(pipe: Connection, job: Callable[..., Any], args: tuple) -> None:
-    machine.volunteer_for_the_oom_killer()
+    host.volunteer_for_the_oom_killer()
     try:
         result = job(*args)
         for value in result if isinstance(result, Iterator) else [result]:

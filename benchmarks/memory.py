@@ -15,7 +15,7 @@ import model
 from benchmarks.devices import Serial
 from benchmarks.isolate import isolated, reset_peak
 from benchmarks.options import Options
-from common import host as machine
+from common import host
 from configure.settings import Settings
 from engine import state
 from engine.device import Device
@@ -111,7 +111,7 @@ def measure(s: Settings, steps: int = 2, times_as_deep: int = 1) -> dict[str, An
         for _ in range(steps):
             engine.step([Batch(rows, rows)] * s.micro_batches, s.rows * s.block_size, cpu_adam.AdamW(1e-5))
         engine.drain()
-    figures = {"host": machine.peak_memory() - before, "host_planned": sum(plan.host.values())}
+    figures = {"host": host.peak_memory() - before, "host_planned": sum(plan.host.values())}
     if s.on_gpu:
         figures |= {"device": torch.cuda.max_memory_allocated(), "device_planned": tensor_bytes(plan)}
         figures |= {"device_reserved": torch.cuda.max_memory_reserved(), "device_budget": sum(plan.device.values())}

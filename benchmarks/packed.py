@@ -17,13 +17,13 @@ from benchmarks.isolate import isolated, reset_peak
 from benchmarks.options import Options, derived
 from checkpoint import folder as checkpoint
 from checkpoint import writing
-from common import host as machine
+from common import host
 from engine import state
 from engine.device import Device, host_empty
 from engine.runner import Runner
 from engine.weights import Slots
 from layers.quantised import CODES, SCALES, random_bytes
-from plan import speed as _predictor
+from plan import speed
 from runs.start import find_origin
 
 _MODELS = {"openai/gpt-oss-20b": {"num_local_experts": 16}, "Qwen/Qwen3-30B-A3B-FP8": {"num_experts": 64}}
@@ -65,7 +65,7 @@ def _load(o: Options) -> dict[str, float]:
     size, before = file.stat().st_size, reset_peak()
     states = state.allocate(model.units(origin.shape), Device(dtype=o.torch_dtype))
     checkpoint.Folder(o.init_from).load(states)
-    peak, buffer, turns = machine.peak_memory() - before, host_empty(1 << 26, torch.uint8).numpy().data, []
+    peak, buffer, turns = host.peak_memory() - before, host_empty(1 << 26, torch.uint8).numpy().data, []
     for _ in range(o.rounds):
         started = time.perf_counter()
         storage._sequential(file, os.preadv, size - size % len(buffer), buffer, sync=False)
@@ -82,7 +82,7 @@ def run(o: Options) -> dict[str, Any]:
     for name, changes in _MODELS.items():
         depths = []
         for layers in (2, 6):
-            with tempfile.TemporaryDirectory(dir=machine.existing(Path(o.out_dir))) as folder:
+            with tempfile.TemporaryDirectory(dir=host.existing(Path(o.out_dir))) as folder:
                 cut = _with_adapters(o, name, Path(folder), num_hidden_layers=layers, **changes)
                 plain = model.parameters(find_origin(cut, {}).shape) - (packed := isolated(_publish, cut))
                 depths.append(isolated(_load, cut) | {"packed": packed, "plain": plain})
@@ -105,6 +105,6 @@ def decoding(o: Options) -> None:
             block = model.units(find_origin(_with_adapters(o, name, Path(folder), **changes), {}).shape)[1]
         slots = Slots([block], state.allocate([block], device), device, Runner(o.on_gpu), stay=(), in_place=False)
         seconds = rates._seconds(device, partial(slots.weights, block, 0), 10)
-        gbs = _predictor.decoding_bytes(block) / seconds / 1e9
+        gbs = speed.decoding_bytes(block) / seconds / 1e9
         print(f"{name}: {1e3 * seconds:.2f} ms a block, {gbs:.3g} GB/s, {gbs / plain:.0%} of a plain pass")
     device.close()

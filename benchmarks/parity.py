@@ -20,7 +20,7 @@ from benchmarks import published
 from benchmarks.gradcheck import _relative_errors, streamed_gradients
 from benchmarks.options import Options, derived
 from benchmarks.reference import Resident, tensors
-from common import host as machine
+from common import host
 from common.errors import Refusal
 from cpu_adam import AdamW
 from engine.device import Device
@@ -63,7 +63,7 @@ def _on_a_desktop(o: Options) -> bool:
     if not o.on_gpu:
         return False
     on_device = o.gpu_memory_gb or torch.cuda.get_device_properties(o.device).total_memory / 1e9
-    return on_device < 70 or (o.host_memory_gb or machine.free_memory() / 1e9) < 125
+    return on_device < 70 or (o.host_memory_gb or host.free_memory() / 1e9) < 125
 
 
 def _batches(shapes: list[tuple[int, int]], seed: int) -> tuple[list[Batch], int]:
@@ -139,7 +139,7 @@ def eager(o: Options) -> None:
 
 def scaling(o: Options) -> None:
     agreements = [_five_steps(small(o, "--tile_size=16"), spill=2)]
-    if machine.file_system(Path()) in machine.RAM_BACKED:
+    if host.file_system(Path()) in host.RAM_BACKED:
         print("state_dir was not checked, as this folder is in RAM")
     else:
         with tempfile.TemporaryDirectory(dir=".") as folder:

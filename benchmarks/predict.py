@@ -6,11 +6,11 @@ from typing import Any
 import model
 from benchmarks import pictures
 from benchmarks.options import Options
-from common import cards as _cards
+from common import cards
 from data import loader
 from engine.device import Span
 from engine.ranks import Ranks
-from plan import speed as _predictor
+from plan import speed
 from plan.fit import Plan, Planner, count, gb
 from plan.rates import MACHINES, Rates
 from runs.report import bottleneck, busy_shares
@@ -19,16 +19,16 @@ from runs.start import find_origin, planner_of
 from zoo.experts import Mixture
 
 
-def _card(o: Options) -> _cards.Card:
+def _card(o: Options) -> cards.Card:
     """The named machine, with the user's own rates in place of its."""
-    card = _cards.named(o.machine or "H200")
+    card = cards.named(o.machine or "H200")
     own = {rate: getattr(o, rate) for rate in Rates._fields[1:] if getattr(o, rate) is not None}
     if "tflops" in own:  # unless it is given too, the experts' rate keeps its proportion
         own.setdefault("expert_tflops", own["tflops"] * card.rates.expert_tflops / card.rates.tflops)
     return card._replace(rates=card.rates._replace(**own, memory_gb=o.gpu_memory_gb or card.rates.memory_gb))
 
 
-def _on(o: Options, card: _cards.Card) -> Options:
+def _on(o: Options, card: cards.Card) -> Options:
     """A dry run on that card, beside all the RAM that it could want."""
     host = o.host_memory_gb or (None if card.one_pool else 1e6)
     return replace(
@@ -44,7 +44,7 @@ def simulate(
     o = _on(o, card)
     planner = Planner(o, Ranks(), loader.describe(o.dataset).conversations, loader.row_lengths(o.dataset, o.block_size))
     plan = plan or planner.plan(replace(o, recompute="all"), c)
-    return _predictor.step(planner.needs(o, c), replace(plan, spill=spill), card)
+    return speed.step(planner.needs(o, c), replace(plan, spill=spill), card)
 
 
 def _flop_a_token(o: Options, c: model.GPT) -> float:
@@ -75,7 +75,7 @@ def run(o: Options) -> dict[str, Any]:
         *([f"{rates.disk_gbs:g} GB/s of disk"] if o.state_dir else []),
     ]
     print(
-        title if own_rates else f"{title}, {_cards.caveats(card)}",
+        title if own_rates else f"{title}, {cards.caveats(card)}",
         f"assuming {', '.join(assumed)}, and {gb(sum(plan.host.values()))} of RAM",
         f"{plan.keep} blocks keep their activations, and the inputs of {plan.spill} wait on the host",
         *(

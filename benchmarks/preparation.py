@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.isolate import isolated, reset_peak
 from benchmarks.options import Options
-from common import host as machine
+from common import host
 from data import loader, prepare, tokenizer
 from plan.fit import gb
 
@@ -41,7 +41,7 @@ def _prepare(path: Path, name: str) -> dict[str, float]:
     with mock.patch.object(tokenizer, "Text", return_value=loaded):
         prepare.build([str(path)], path.with_suffix(""), prepare.Options(tokenizer=name))
     workers = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    return {"seconds": time.perf_counter() - started, "peak": machine.peak_memory(), "worker_peak": workers}
+    return {"seconds": time.perf_counter() - started, "peak": host.peak_memory(), "worker_peak": workers}
 
 
 def _tokenizer_alone(path: Path, name: str) -> float:
@@ -57,7 +57,7 @@ def _tokenizer_alone(path: Path, name: str) -> float:
     started = time.perf_counter()
     for batch in batches():
         if name == "gpt2":
-            codec.encode_ordinary_batch([r["text"] for r in batch], num_threads=machine.cores())
+            codec.encode_ordinary_batch([r["text"] for r in batch], num_threads=host.cores())
         elif "text" in batch[0]:
             [e.ids for e in codec.backend_tokenizer.encode_batch_fast([r["text"] for r in batch])]
         else:
@@ -72,13 +72,13 @@ def _load(folder: Path) -> dict[str, float]:
     for step in range(200):
         rows = split.take(64 * step, 64, seed=0)
         real, computed = real + rows.tokens, computed + sum(batch.x.numel() for batch in rows.batches(16))
-    return {"growth": machine.peak_memory() - before, "real": real / computed}
+    return {"growth": host.peak_memory() - before, "real": real / computed}
 
 
 def run(o: Options) -> dict[str, Any]:
     figures: dict[str, Any] = {}
-    print(f"measured on {machine.cores()} cores")
-    with tempfile.TemporaryDirectory(dir=machine.existing(Path(o.out_dir))) as folder:
+    print(f"measured on {host.cores()} cores")
+    with tempfile.TemporaryDirectory(dir=host.existing(Path(o.out_dir))) as folder:
         path = Path(folder) / "input.jsonl"
         for name, kind in (("gpt2", "documents"), (_CHAT_MODEL, "documents"), (_CHAT_MODEL, "conversations")):
             _write(path, o.size / (1 if name == "gpt2" else 4), kind == "conversations")

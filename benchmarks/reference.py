@@ -15,7 +15,7 @@ from engine.batch import _side_of, real_tokens
 from engine.device import Device
 from engine.runner import reseed, seed_of, takes_notes
 from engine.state import HostState, States, decays
-from layers import quantised as _packing
+from layers import quantised
 from layers.notes import Notes
 from model import Unit, Weights
 from stream import Batch, Step
@@ -39,8 +39,8 @@ def _decoded(state: HostState) -> Weights:
     held, found = state.layout.bind(state.weight), {}
     for name, packing in state.unit.packed.items():
         out, found[state.unit.prefix + name] = packing.arranged(torch.empty(state.unit.shapes[name]))
-        operands = packing.operands(held[name + _packing.CODES], held[name + _packing.SCALES], out)
-        _packing.decode_in_bands(packing, operands | _packing.TABLES)
+        operands = packing.operands(held[name + quantised.CODES], held[name + quantised.SCALES], out)
+        quantised.decode_in_bands(packing, operands | quantised.TABLES)
     return found
 
 

@@ -20,13 +20,13 @@ from benchmarks.devices import Serial
 from benchmarks.isolate import Failed, Isolated
 from benchmarks.options import Options
 from benchmarks.zero3 import Zero3, offloads_weights
-from common import host as machine
+from common import host
 from common.errors import Refusal, nearest
 from configure.settings import for_run
 from data import loader, store
 from engine.device import Device
 from engine.ranks import Ranks
-from plan import work as _objective
+from plan import work
 from plan.fit import count, gb
 from plan.memory import head_chunk
 from runs.report import bottleneck, busy_shares
@@ -71,13 +71,13 @@ def peak_tflops(name: str, dtype: str | None) -> int | None:
 
 
 def hardware(o: Options) -> str:
-    return torch.cuda.get_device_name(o.device) if o.on_gpu else f"{o.threads or machine.cores()} CPU cores"
+    return torch.cuda.get_device_name(o.device) if o.on_gpu else f"{o.threads or host.cores()} CPU cores"
 
 
 def _baseline(o: Options, name: str, c: model.GPT, device: Device) -> Any:
     on_device, on_host = (size * model.parameters(c) for size in _BASELINES[name])
-    device_free = torch.cuda.mem_get_info()[0] if o.on_gpu else machine.free_memory()
-    if on_device > device_free or on_host > machine.free_memory():
+    device_free = torch.cuda.mem_get_info()[0] if o.on_gpu else host.free_memory()
+    if on_device > device_free or on_host > host.free_memory():
         raise Refusal(f"out of memory: it needs at least {gb(on_device + on_host)}")
     if name == "transformers":
         return Transformers(o, c, device)
@@ -93,7 +93,7 @@ class _AnyScores:
     """Speed does not depend on what a teacher or a reference has said."""
 
     def __init__(self, o: Options, c: model.GPT) -> None:
-        k = _objective.top_k(o, c.vocab_size)
+        k = work.top_k(o, c.vocab_size)
         self._one = np.array([-np.log(k + 1)] * (k + 1) + [*range(k)] if o.teacher else [1], np.float32)
 
     def __getitem__(self, row: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
@@ -110,7 +110,7 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
             origin, shape=for_run(replace(_bridge.read(config), tuning=origin.shape.tuning), o), folder=None
         )
     c, streams = origin.shape, name in _OURS
-    torch.set_num_threads(o.threads or machine.cores())
+    torch.set_num_threads(o.threads or host.cores())
     with contextlib.ExitStack() as stack:
         if loader.find(o.dataset):
             data = loader.Dataset(o.dataset).split("train", o.block_size, c.vocab_size)
@@ -119,7 +119,7 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
             ids = np.random.default_rng(0).integers(c.vocab_size, size=4 * o.rows * o.block_size + 1, dtype=np.uint32)
             ids.tofile(path)
             data = loader.Split(path, store.Meta(dtype="uint32"), o.block_size, c.vocab_size)
-        data.scores = _AnyScores(o, c) if _objective.needs_scores(o) else None
+        data.scores = _AnyScores(o, c) if work.needs_scores(o) else None
         trainer: Any
         if streams:
             trainer = stack.enter_context(open_engine(o, origin, plan_run(o, origin, device.ranks, False), device))
@@ -145,7 +145,7 @@ def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
             yield {
                 "seconds": seconds / o.steps,
                 **{key: sum(row[key] for row in rows[-o.steps :]) / o.steps for key in ("tokens", "flops")},
-                "peak_host_bytes": machine.peak_memory(),
+                "peak_host_bytes": host.peak_memory(),
                 "peak_device_bytes": torch.cuda.max_memory_allocated() if o.on_gpu else None,
                 "busy": busy_shares(spans, seconds),
                 "spans": spans,
@@ -166,7 +166,7 @@ def _contestants(o: Options) -> list[str]:
 def race(entries: dict[str, tuple[Options, str]], rounds: int) -> dict[str, dict[str, Any]]:
     """Medians over alternating turns. Where all fit in RAM at once they stay alive, so that turns lie close in time."""
     sizes = [model.parameters(find_origin(o, {}).shape) for o, _ in entries.values()]
-    stay = not any(o.on_gpu for o, _ in entries.values()) and sum(26 * n + 5e8 for n in sizes) < machine.free_memory()
+    stay = not any(o.on_gpu for o, _ in entries.values()) and sum(26 * n + 5e8 for n in sizes) < host.free_memory()
     turns: dict[str, list[dict[str, Any]]] = {key: [] for key in entries}
     results: dict[str, dict[str, Any]] = {key: {} for key in entries}
     alive: dict[str, Isolated] = {}

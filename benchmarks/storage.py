@@ -21,8 +21,7 @@ from benchmarks.isolate import reset_peak
 from benchmarks.options import Options
 from checkpoint import checksums, tensors, writing
 from checkpoint import folder as checkpoint
-from common import host as machine
-from common import hub
+from common import host, hub
 from engine import state
 from engine.device import Device, host_empty
 from engine.disk import Scratch, bypass_cache, move_bytes, whole_sectors
@@ -77,7 +76,7 @@ def _unchecked() -> Iterator[None]:
 
 
 def run(o: Options) -> dict[str, Any]:
-    c, device, threads = find_origin(o, {}).shape, Device(dtype=o.torch_dtype), o.threads or machine.cores()
+    c, device, threads = find_origin(o, {}).shape, Device(dtype=o.torch_dtype), o.threads or host.cores()
     units, n, e = model.units(c), model.parameters(c), o.torch_dtype.itemsize
     state.initialise(states := state.allocate(units, device), 0)
     largest = max(s.layout.size for s in states.values())
@@ -96,7 +95,7 @@ def run(o: Options) -> dict[str, Any]:
         steady, started = reset_peak(), time.perf_counter()
         job(*args)
         rates[name].append(nbytes / (time.perf_counter() - started))
-        extra[name] = max(extra[name], machine.peak_memory() - steady)
+        extra[name] = max(extra[name], host.peak_memory() - steady)
 
     def save_and_resume(checked: bool) -> None:
         path, kind = folder / "paired", "checked" if checked else "unchecked"
@@ -112,7 +111,7 @@ def run(o: Options) -> dict[str, Any]:
 
     update(states)  # every page is now in use, as in a run
     for turn in range(o.rounds):
-        with tempfile.TemporaryDirectory(dir=machine.existing(Path(o.out_dir))) as name:
+        with tempfile.TemporaryDirectory(dir=host.existing(Path(o.out_dir))) as name:
             folder, cold = Path(name), n * state.cold_bytes(o.torch_dtype)
             timed("disk write", 12 * n, _sequential, folder / "bare", os.pwritev, 12 * n, buffer)
             timed("save", 12 * n, writing.write, folder / "saved", states, files, device.ranks)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from common import host as machine
+from common import host
 from common.errors import Refusal
 from configure.settings import Settings
 from cpu_adam import AdamW
@@ -56,7 +56,7 @@ def offloads_weights(s: Settings, parameters: int) -> bool:
 class Zero3:
     def __init__(self, s: Settings, units: list[Unit], device: Device, checkpointing: bool) -> None:
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "DS_ACCELERATOR": device.where.type}
-        os.environ["OMP_NUM_THREADS"] = str(s.threads or machine.cores())
+        os.environ["OMP_NUM_THREADS"] = str(s.threads or host.cores())
         warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed draws one from torch at every step
         import deepspeed
 

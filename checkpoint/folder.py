@@ -18,10 +18,8 @@ from typing import Any
 import numpy as np
 
 import model
-from checkpoint import adapter, carried, checksums, reading, tensors
+from checkpoint import adapter, carried, checksums, holds, published, reading, tensors
 from checkpoint import decoding as quantised
-from checkpoint import holds as _holds
-from checkpoint import published as _published
 from checkpoint.tensors import Stored, dtype_of
 from checkpoint.writing import INDEX, STATE
 from common import hub
@@ -63,7 +61,7 @@ class Folder:
         self.name = name
         self.path = hub.fetch(name, ["config.json", INDEX, adapter.CONFIG, adapter.BASE, *SIDE_FILES], commit)
         if reading and not self.commit:
-            self.path = _holds.while_reading(Path(name).expanduser(), reading)
+            self.path = holds.while_reading(Path(name).expanduser(), reading)
         if not holds_a_model(self.path) and holds_a_model(self.path / "latest"):
             raise Refusal(f"{name} is a run's folder, and its checkpoint is {Path(name) / 'latest'}")
         self.files = hub.read_files(self.path, SIDE_FILES)
@@ -145,7 +143,7 @@ class Folder:
         config, names = families.text_of(self.config).get("quantization_config"), self.base._tensor_names()
         if not config or (names is None and not guess):
             return frozenset()
-        return _published.packings(model.units(self.shape), config, self.arrangement, names)
+        return published.packings(model.units(self.shape), config, self.arrangement, names)
 
     def _with(self, files: list[str]) -> Path:
         """The folder, with those files too, from the same commit."""
@@ -340,7 +338,7 @@ class Folder:
         others = {name: tensor for name, tensor in stored.items() if found.is_carried(name) or name in wide}
         self.arrangement = replace(found, carried=others)
         weights = found.find(stored, units, self.shape.tie_embeddings, self.name)
-        return weights | (_published.runs(as_published, units, quantisation, found) if quantisation else {})
+        return weights | (published.runs(as_published, units, quantisation, found) if quantisation else {})
 
     def _all_tensors(self) -> dict[str, Stored]:
         """Under the files' names."""

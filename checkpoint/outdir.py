@@ -17,11 +17,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from checkpoint import folder as checkpoint
-from checkpoint import holds as _holds
-from checkpoint import writing
+from checkpoint import holds, writing
 from checkpoint.writing import file_names, saved_states, sync
-from common import host as machine
-from common import hub
+from common import host, hub
 from common.errors import Refusal
 from engine.ranks import Ranks
 from plan.fit import gb
@@ -126,7 +124,7 @@ class OutDir:
     def lock(self, stack: contextlib.ExitStack) -> None:
         """Keep other runs out until `stack` closes. The system drops the lock of a process that dies."""
         try:
-            stack.enter_context(machine.locked(self.path / ".lock", f"another run is using out_dir {self.path}"))
+            stack.enter_context(host.locked(self.path / ".lock", f"another run is using out_dir {self.path}"))
         except OSError as error:
             raise Refusal(f"out_dir {self.path} cannot be written to: {error.strerror}") from None
         self._lock, self._held = (self.path / ".lock").stat(), stack
@@ -162,8 +160,8 @@ class OutDir:
                 f"out_dir {self.path} cannot hold symbolic links ({error.strerror}), which checkpoints need; "
                 "choose one on another file system, or --save=False"
             ) from None
-        used = sum(_size(folder / "optimizer" if _holds.notes(folder) else folder) for folder in self._folders())
-        free = shutil.disk_usage(machine.existing(self.path)).free + used
+        used = sum(_size(folder / "optimizer" if holds.notes(folder) else folder) for folder in self._folders())
+        free = shutil.disk_usage(host.existing(self.path)).free + used
         if free < needed:
             raise Refusal(
                 f"too little disk in {self.path}: checkpoints need {gb(needed)}, and {gb(free)} is free; choose "
@@ -254,7 +252,7 @@ class OutDir:
         """A line for each checkpoint that adapters need."""
         lines = ""
         for folder in self._folders():
-            if notes := _holds.notes(folder):
+            if notes := holds.notes(folder):
                 lines += (
                     f"\n{folder} stays ({gb(_size(folder))}) as the base of the adapters in "
                     f"{', '.join(notes.values())}; once those are merged or deleted, remove {' '.join(map(str, notes))}"
@@ -312,9 +310,9 @@ def _size(folder: Path) -> int:
 
 def _remove(folder: Path, manifest: Manifest, weights: bool = True) -> None:
     """The optimizer's files, and the others too if `weights`. What is being read is left for the next save."""
-    with _holds.readers_kept_out(folder) as alone:
+    with holds.readers_kept_out(folder) as alone:
         if alone:
-            _remove_files(folder, manifest, weights and not _holds.notes(folder))
+            _remove_files(folder, manifest, weights and not holds.notes(folder))
 
 
 def _remove_files(folder: Path, manifest: Manifest, weights: bool) -> None:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from checkpoint import checksums, tensors
 from checkpoint.decoding import as_float32
 from checkpoint.tensors import Stored, dtype_of
-from common import host as machine
+from common import host
 from common.errors import Refusal
 from engine.ranks import Ranks
 from engine.state import HostState, Planes, States, each_block, raw
@@ -97,7 +97,7 @@ def _checksums(stored: dict[str, Stored], names: Collection[str]) -> dict[str, s
             raise Refusal(f"{stored[name].path}: {name} holds a non-finite value")
 
     blocks = [(name, offset) for name in names for offset in range(0, math.prod(stored[name].shape), _AT_ONCE)]
-    with ThreadPoolExecutor(min(16, machine.cores())) as pool:
+    with ThreadPoolExecutor(min(16, host.cores())) as pool:
         done = pool.map(lambda block: add(*block), blocks)
         list(tqdm(done, "checking the base", len(blocks), delay=1, leave=False, disable=None))
     return tally.totals(Ranks.alone())

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from common import cards as _cards
+from common import cards
 from common import gpu as _gpu
 from common.errors import Refusal, nearest
 from common.options import option, parse, read_config
@@ -194,7 +194,7 @@ def complete(s: Settings) -> Settings:
 def follow_device(s: Settings) -> Settings:
     """Fill in the defaults that depend on the device."""
     if s.machine:
-        s = replace(s, machine=_cards.named(s.machine).name)
+        s = replace(s, machine=cards.named(s.machine).name)
     present = _gpu.count()
     elsewhere = s.dry_run and (s.gpu_memory_gb is not None or s.machine)  # the plan is for another machine's GPU
     if not present and not elsewhere and s.device != "cpu":

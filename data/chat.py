@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.errors import Refusal
-from data import accounting as _accounting
+from data import accounting
 from data.template import CLOSE, MARK, OPEN, Messages, Template, Turn, inline_reasoning
 from data.tokenizer import backend, spelling_of_specials
 
@@ -112,10 +112,10 @@ class Chat:
             whole, so_far = self._template.render(messages, tools, False, None), "".join(rows[-1][:-1])
             rows[-1][-1] = whole.removeprefix(so_far) if whole.startswith(so_far) else ""
         replies, last_row = dict(zip(trained, (reply for row in rows for reply in row[1::2]))), "".join(rows[-1])
-        warnings.update(_accounting.of_context(self._template, messages, tools, last_row))
+        warnings.update(accounting.of_context(self._template, messages, tools, last_row))
         for i, message in enumerate(messages):
             if message["role"] == "assistant":
-                warnings.update(_accounting.of_reply(self._template, message, replies.get(i, last_row), i in replies))
+                warnings.update(accounting.of_reply(self._template, message, replies.get(i, last_row), i in replies))
         unread = [name for name in self._template.variables if name not in self._template.source and name != "today"]
         warnings |= {f"have the variable {name}, which the chat template does not read" for name in unread}
         ends = {self._special.findall(reply[-_ANCHOR:])[-1] for reply in replies.values()}

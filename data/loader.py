@@ -15,8 +15,7 @@ import numpy as np
 import torch
 
 from common import fingerprint as _places
-from common import host as machine
-from common import hub
+from common import host, hub
 from common.errors import Refusal
 from data import prepare, store, tokenizer
 from engine.batch import Batch, PaddedBatch, padded_length
@@ -81,7 +80,7 @@ def _standard_library(model: _Model | None) -> Path:
     own = model and tokenizer.present(model.files) and tokenizer.vocabulary(model.files)
     own = own if own != tokenizer.vocabulary(tokenizer.of_bytes()) else None
     key = hashlib.sha256(repr((sys.version, sorted(own.items()) if own else None)).encode()).hexdigest()[:12]
-    folder = machine.cache_dir() / f"stdlib-{key}"
+    folder = host.cache_dir() / f"stdlib-{key}"
     with prepare.locked(folder, wait=True):  # other ranks and runs may want it at the same moment
         store.finish_replacing(folder)
         if not (folder / "meta.json").exists():

@@ -22,12 +22,9 @@ if __name__ == "__main__":
 import numpy as np
 from tqdm import tqdm
 
-from common import host as machine
-from common import hub
+from common import host, hub
 from common.options import option, parse
-from data import chat, files, messages, records, store, tokenizer, workers
-from data import converting as _converting
-from data import mixing as _mixing
+from data import chat, converting, files, messages, mixing, records, store, tokenizer, workers
 from data import pairs as _pairs
 from data.workers import Record
 
@@ -102,7 +99,7 @@ class _Reader:
         self._counts: Counter[str] = Counter()  # by the summary's line, which has a place for the count
         self._first_at: dict[str, str] = {}
         self._o, self._renames = o, _renames(o.rename)
-        self._convert = _converting.load(o.convert) if o.convert else None
+        self._convert = converting.load(o.convert) if o.convert else None
         self.more_tokens = 0  # for conversations that became several rows
 
     def skip(self, why: str, where: str) -> None:
@@ -179,7 +176,7 @@ class _Reader:
         except Refusal as error:
             if converts:
                 raise Refusal(f"in what {self._o.convert} returned, {error}") from None
-            raise Refusal(f"{error}. {_converting.sketch(value, self._o.pairs)}") from None
+            raise Refusal(f"{error}. {converting.sketch(value, self._o.pairs)}") from None
 
     def _usable(self, value: object, where: str) -> Any:
         unused: set[str] = set()
@@ -236,7 +233,7 @@ def _template(name: str | None) -> str | None:
 
 @contextlib.contextmanager
 def locked(out: Path, wait: bool = False) -> Iterator[None]:
-    with machine.locked(out / ".lock", f"another run is preparing {out}", wait):
+    with host.locked(out / ".lock", f"another run is preparing {out}", wait):
         try:
             yield
         finally:
@@ -250,7 +247,7 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
     reader, partial = _Reader(o), out / ".partial"
     val_paths = files.expand(val_inputs or [], out, reader.skip)
     held_out = {path.resolve() for path in val_paths}
-    weights = _mixing.read_weights(o.weights, inputs) if o.weights else [1.0]
+    weights = mixing.read_weights(o.weights, inputs) if o.weights else [1.0]
     groups = [
         files.expand(words, out, reader.skip) for words in ([[word] for word in inputs] if o.weights else [inputs])
     ]
@@ -282,7 +279,7 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
 
         def to_train_on(group: list[Path]) -> Iterator[Record]:
             usable = reader.encoded([path for path in group if path.resolve() not in held_out], encoder)
-            for item, held in _mixing.Splitter(fraction, cuts_documents=bool(o.weights)).split(usable):
+            for item, held in mixing.Splitter(fraction, cuts_documents=bool(o.weights)).split(usable):
                 examples.setdefault(item.stops is not None, item)
                 stops.update(item.stops or ())
                 if held:
@@ -291,7 +288,7 @@ def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None
                     yield item
 
         for group, weight in zip(groups, weights):
-            for item in _mixing.repeated(to_train_on(group), weight):
+            for item in mixing.repeated(to_train_on(group), weight):
                 train.add(item)
         if not examples:
             raise Refusal("; ".join([f"no usable record in {', '.join(inputs)}", *reader.report()]))

@@ -19,8 +19,7 @@ from typing import Any
 import numpy as np
 
 from checkpoint import checksums
-from common import host as machine
-from common import hub
+from common import host, hub
 from common.errors import Refusal
 
 FORMAT = 1
@@ -39,7 +38,7 @@ class Scores:
         self._about, self._width = about | {"format": FORMAT}, width
         key = checksums.of_record(self._about)
         writable = os.access(data, os.W_OK) or (data / "scores" / key).exists()
-        self.folder = (data if writable else machine.cache_dir()) / "scores" / key
+        self.folder = (data if writable else host.cache_dir()) / "scores" / key
         self._fd: int | None = None
         self.refresh()
 
@@ -83,7 +82,7 @@ class Scores:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with machine.locked(self.folder / ".lock", "", wait=True):
+        with host.locked(self.folder / ".lock", "", wait=True):
             yield
 
     def add(self, scored: list[tuple[Row, np.ndarray]]) -> None:

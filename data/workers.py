@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import host as machine
+from common import host
 from common.errors import Refusal
 from data import chat, tokenizer
 from data.files import Piece
@@ -99,7 +99,7 @@ def _tokens(record: Record) -> int:
 def encode(tasks: Iterable[Task], encoder: Encoder) -> Iterator[Record]:
     """Only a few tasks are under way at a time, so memory stays flat."""
     _inherited[:] = [encoder]
-    cores = machine.cores()
+    cores = host.cores()
     pending: deque[tuple[Task, Future]] = deque()
     try:
         with _pool(cores) as pool:
@@ -157,6 +157,6 @@ def _start_worker() -> None:
         os._exit(1)
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    machine.volunteer_for_the_oom_killer()
+    host.volunteer_for_the_oom_killer()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=outlive_nobody, daemon=True).start()

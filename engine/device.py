@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from common import host as machine
+from common import host
 from common.errors import Refusal
 from engine.ranks import Ranks
 
@@ -47,7 +47,7 @@ def host_empty(n: int, dtype: torch.dtype) -> Tensor:
         with contextlib.suppress(OSError):  # a kernel may lack either
             memory.madvise(advice)
     tensor = torch.frombuffer(memory, dtype=dtype)
-    mbind, nodes = {"x86_64": 237, "aarch64": 235}.get(platform.machine()), machine.numa_nodes()
+    mbind, nodes = {"x86_64": 237, "aarch64": 235}.get(platform.machine()), host.numa_nodes()
     if mbind and nodes:  # mode 3 interleaves; where a container forbids the call, pages go where first touched
         mask = (ctypes.c_ulong * 16)(*(sum(1 << node % 64 for node in nodes if node // 64 == i) for i in range(16)))
         address, size, mode, bits, flags = map(ctypes.c_ulong, (tensor.data_ptr(), len(memory), 3, 1024, 0))

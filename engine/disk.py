@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import host as machine
+from common import host
 from common.errors import Refusal
 from engine.device import host_empty
 
@@ -100,16 +100,16 @@ class Scratch:
     def __init__(self, folder: Path, nbytes: int) -> None:
         self._path, self._end = folder / f"nanomega-{secrets.token_hex(8)}.scratch", 0
         self._lock = contextlib.ExitStack()
-        if (kind := machine.file_system(folder)) in machine.RAM_BACKED:
+        if (kind := host.file_system(folder)) in host.RAM_BACKED:
             raise Refusal(f"state_dir {folder} is RAM-backed ({kind}), so it would save no memory; name a disk")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for old in folder.glob("nanomega-*.scratch"):
-                with contextlib.suppress(Refusal, OSError), machine.locked(old.with_suffix(".lock"), "it has an owner"):
+                with contextlib.suppress(Refusal, OSError), host.locked(old.with_suffix(".lock"), "it has an owner"):
                     _remove(old)
             if (free := shutil.disk_usage(folder).free) < nbytes:
                 raise Refusal(f"state_dir {folder} is too full: {nbytes / 1e9:,.1f} GB needed, {free / 1e9:,.1f} free")
-            self._lock.enter_context(machine.locked(self._path.with_suffix(".lock"), "the name is taken"))
+            self._lock.enter_context(host.locked(self._path.with_suffix(".lock"), "the name is taken"))
             self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError as error:
             raise Refusal(f"state_dir {folder} cannot be written to: {error.strerror}") from None

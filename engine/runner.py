@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from layers import quantised as _packing
+from layers import quantised
 from layers.notes import Notes, Remembered, Statistics
 from model import Unit, Weights, bound
 
@@ -125,12 +125,12 @@ class Runner:
         return _apply(unit.template, w, given, *inputs)[:2]
 
     @torch.no_grad()
-    def _decode(self, packing: _packing.Packing, operands: Weights) -> None:
+    def _decode(self, packing: quantised.Packing, operands: Weights) -> None:
         operands = {name: t.data for name, t in operands.items()}  # autograd must not take this for a change of weights
         if self._compile:
-            self._apply(bound(_packing.decode, packing), operands, None)
+            self._apply(bound(quantised.decode, packing), operands, None)
         else:
-            _packing.decode_in_bands(packing, operands)
+            quantised.decode_in_bands(packing, operands)
 
     def backward(self, unit: Unit, w: Weights, sums: Weights, dy: Tensor, key: tuple, x: Tensor, *rest: Tensor) -> Any:
         """Forward and backward at once. Adds to `sums`, and returns x's gradient and the output if that is a loss."""

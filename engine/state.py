@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from common import host as machine
+from common import host
 from engine.device import Device, host_empty
 from engine.disk import WINDOW, Scratch
 from engine.runner import seed_of
-from layers import quantised as _packing
+from layers import quantised
 from model import Shapes, Unit, Weights
 
 ALIGN = 128  # elements: every tensor starts on a 256-byte boundary, as compiled code wants
@@ -152,7 +152,7 @@ def each_block(
     """Call `job(state, tensor's name, offset in the tensor, planes)` on every block of `size`, in parallel."""
     total = sum(state.layout.share for state in states.values())
     bar = tqdm(desc=label, total=total, unit=" parameters", unit_scale=True, delay=1, leave=False, disable=None)
-    threads = max(4, min(machine.cores(), _AT_ONCE // size))
+    threads = max(4, min(host.cores(), _AT_ONCE // size))
     with ThreadPoolExecutor(threads) as pool, bar:
         for state in states.values():
             for start, window in state.windows(write):
@@ -175,7 +175,7 @@ def initialise(states: States, seed: int) -> None:
         ours = slice(skip, skip + len(planes.weight))
         if state.unit.packed:
             tensor, kind = os.path.splitext(name)
-            planes.weight.copy_(_packing.random_bytes(state.unit.packed[tensor], kind, n, generator)[ours])
+            planes.weight.copy_(quantised.random_bytes(state.unit.packed[tensor], kind, n, generator)[ours])
         else:
             planes.write(state.unit.init(name, n, generator)[ours])
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from engine.device import Device
 from engine.runner import Runner
 from engine.state import HostState, Layout, States
-from layers import quantised as _packing
+from layers import quantised
 from layers.unit import Unit, Weights
 
 
@@ -32,7 +32,7 @@ class Slots:
 
         self._layouts = {name: Layout(state.unit.shapes) for name, state in states.items() if state.unit.packed}
         self._decoded = device.empty(max((it.size for it in self._layouts.values()), default=0), device.dtype)
-        self._tables = {name: device.put(table) for name, table in _packing.TABLES.items() if self._layouts}
+        self._tables = {name: device.put(table) for name, table in quantised.TABLES.items() if self._layouts}
 
     def to_fill(self, unit: Unit, slot: int) -> list[tuple[HostState, Tensor]]:
         """The parts that must go up for this visit, each with its place."""
@@ -64,7 +64,7 @@ class Slots:
         w = self._layouts[part.name].bind(self._decoded)
         for name, packing in part.packed.items():
             out, w[name] = packing.arranged(w[name])
-            operands = packing.operands(held[name + _packing.CODES], held[name + _packing.SCALES], out)
+            operands = packing.operands(held[name + quantised.CODES], held[name + quantised.SCALES], out)
             self._runner._decode(packing, operands | self._tables)
         return w
 

@@ -13,13 +13,12 @@ import torch
 
 import model
 from checkpoint import published as _published
-from common import cards as _cards
+from common import cards
 from common import host as machine
 from common.errors import Refusal
 from configure.settings import Settings, for_run
 from engine.ranks import Ranks
-from plan import advice
-from plan import speed as _predictor
+from plan import advice, speed
 from plan.memory import Needs, checkpoint_bytes, checkpoint_room, older_weights, trained_parameters
 from zoo.bridge import check as _bridge_check
 from zoo.bridge.model import Bridged
@@ -90,16 +89,16 @@ class Planner:
         self._ranks, self._ragged, self._lengths = ranks, ragged, lengths
         self._host_free = machine.free_memory() if s.host_memory_gb is None else int(s.host_memory_gb * 1e9)
         self._device_free = None if s.gpu_memory_gb is None else int(s.gpu_memory_gb * 1e9)
-        self._card: _cards.Card | None = None
+        self._card: cards.Card | None = None
         self._one_pool = not s.on_gpu  # the device's memory is the host's
         if s.on_gpu and s.dry_run and s.machine:
-            self._plan_for(s, _cards.named(s.machine))
+            self._plan_for(s, cards.named(s.machine))
         elif s.on_gpu and s.dry_run and s.gpu_memory_gb is not None:
-            self._card = _cards.with_memory(s.gpu_memory_gb)
+            self._card = cards.with_memory(s.gpu_memory_gb)
         elif s.on_gpu and (s.gpu_memory_gb is None or torch.cuda.is_available()):
             self._look_at_the_gpu(s)
 
-    def _plan_for(self, s: Settings, card: _cards.Card) -> None:
+    def _plan_for(self, s: Settings, card: cards.Card) -> None:
         self._card, self._one_pool = card, card.one_pool
         memory = int(card.rates.memory_gb * 1e9)
         if card.one_pool and s.host_memory_gb is None:
@@ -115,7 +114,7 @@ class Planner:
         if index >= (present := torch.cuda.device_count()):
             raise Refusal(f"{ranks.local_size} ranks on this host, but only {present} CUDA devices")
         properties = torch.cuda.get_device_properties(index)
-        self._card, self._one_pool = _cards.called(properties.name), bool(properties.is_integrated)
+        self._card, self._one_pool = cards.called(properties.name), bool(properties.is_integrated)
         if self._device_free is None and not self._one_pool:
             self._device_free = torch.cuda.mem_get_info(index)[0]
 
@@ -268,12 +267,12 @@ class Planner:
     def _forward_speed(self, s: Settings, c: model.GPT) -> float | None:
         """Tokens a second in a pass over a step's tokens, on a card that is known."""
         needs = self.needs(s, c)
-        return self._card and needs.typical_tokens / _predictor.forward_pass(needs, self._fit(needs), self._card)
+        return self._card and needs.typical_tokens / speed.forward_pass(needs, self._fit(needs), self._card)
 
     def _seconds(self, needs: Needs, p: Plan) -> float:
         """For comparisons. An unknown card is taken for an H100."""
-        card = self._card or _cards.named("H100")
-        return _predictor.step(needs, p, card)[0] if needs.s.trains else _predictor.forward_pass(needs, p, card)
+        card = self._card or cards.named("H100")
+        return speed.step(needs, p, card)[0] if needs.s.trains else speed.forward_pass(needs, p, card)
 
     def _tokens_that_keep_all(self, s: Settings, c: model.GPT, blocks: int) -> int:
         """The largest step at which every block would keep its activations."""
@@ -366,19 +365,19 @@ class Planner:
             rows["run"] += f": {outlook.epochs:,.2f} epochs, {outlook.tokens:,} tokens" + " to go" * bool(outlook.done)
             rows |= {"cut": outlook.truncation} if outlook.truncation else {}
         if self._card and s.dtype == "bfloat16" and not p.lacks():
-            step = _predictor.step(needs, p, self._card)[0]
+            step = speed.step(needs, p, self._card)[0]
             rows["time"] = f"{_duration(step)} a step"
             if steps is not None:
                 steps -= outlook.done if outlook else 0
                 evaluations = bool(s.eval_iters) * (math.ceil(steps / s.eval_interval) + 1)
                 evaluated = s.eval_iters * s.batch_size / s.rows  # steps' worth of rows
-                evaluation = _predictor.forward_pass(needs, p, self._card, min(2, evaluated)) * max(1, evaluated / 2)
+                evaluation = speed.forward_pass(needs, p, self._card, min(2, evaluated)) * max(1, evaluated / 2)
                 timed = steps * step / (60 * s.save_minutes) if s.save_minutes else 0
                 saves = s.save * max(1, evaluations - 1, timed)
                 pauses = evaluations * evaluation + saves * (checkpoint_bytes(s, c) + carried) / _SAVING_RATE
                 rows["time"] += f", and with {_duration(pauses)} of evaluations and saves"
                 rows["time"] += f", {_duration(steps * step + pauses)} in all"
-            rows["time"] += f" (predicted for the {self._card.name}, {_cards.caveats(self._card)})"
+            rows["time"] += f" (predicted for the {self._card.name}, {cards.caveats(self._card)})"
         return rows
 
     def _scratch_row(self, s: Settings, p: Plan) -> str:

@@ -10,16 +10,16 @@ import numpy as np
 
 import model
 from configure.settings import Settings
-from engine import grouping as _grouping
+from engine import grouping
 from engine.batch import LEAST_REAL, RING, padded_length
 from engine.disk import BUFFER_BYTES
 from engine.ranks import Ranks
 from engine.state import Layout, cold_bytes
-from layers import quantised as _packing
+from layers import quantised
 from layers.costs import Costs, Load
 from layers.objectives import OBJECTIVES
 from layers.unit import Unit, costs_of, lowest_trained
-from plan import work as _objective
+from plan import work
 from plan.rates import size
 from zoo.bridge import check as _bridge_check
 from zoo.bridge.model import Bridged
@@ -124,7 +124,7 @@ class Needs:
     def __init__(
         self, s: Settings, c: model.GPT, ranks: Ranks, ragged: bool, lengths: np.ndarray | None = None
     ) -> None:
-        self.units = _objective.with_its_head(_units(c), c, s)
+        self.units = work.with_its_head(_units(c), c, s)
         self._weighs = bool(OBJECTIVES[s.objective].function)  # the head goes forward once more
         sides = s._sides  # to the engine, a pair is two rows
         s = self.s = replace(s, batch_size=sides * s.batch_size, objective="cross_entropy")
@@ -203,8 +203,8 @@ class Needs:
                 int
             )  # so that luck does not size the step
             lengths = sorted((padded_length(n, multiple) for n in drawn.tolist()), reverse=True)
-            sizes = _grouping.group_sizes(lengths, s.batch_size * padded_length(s.block_size, multiple), overhead)
-            shapes += _grouping.shapes(lengths, sizes)
+            sizes = grouping.group_sizes(lengths, s.batch_size * padded_length(s.block_size, multiple), overhead)
+            shapes += grouping.shapes(lengths, sizes)
         return shapes
 
     def typical_load(self) -> tuple[Load, float]:
@@ -246,7 +246,7 @@ class Needs:
         head = self.units[-1].costs(self._load._replace(tokens=self.chunk))
         passing = max(self._passing(unit, stay) for unit in self._held)
         slots = {"weight slots": 2 * passing + self._decoded_slot, "side tensors": self._side_bytes()}
-        decoding = 0 if self._load.compiled else min(_packing.SCRATCH, 10 * self._decoded_slot)
+        decoding = 0 if self._load.compiled else min(quantised.SCRATCH, 10 * self._decoded_slot)
         in_forward = max(decoding, *(costs.forward_scratch for costs in (*self._costs, head)))
         if not self.s.trains:
             return slots | {"working": in_forward + 2 * ids}

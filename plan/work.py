@@ -3,7 +3,7 @@
 import model
 from common.errors import Refusal
 from configure.settings import Settings
-from layers import heads as _heads
+from layers import heads
 from layers.objectives import OBJECTIVES
 
 
@@ -24,9 +24,9 @@ def with_its_head(units: list[model.Unit], c: model.GPT, s: Settings, shared: in
     """`shared` is how many ids the teacher and the student both have."""
     head, shared = units[-1], shared or c.vocab_size
     if s.teacher:
-        head = _heads.head(head, _heads.learn, c, shared, top_k(s, shared), teacher=(score_width(s, shared),))
+        head = heads.head(head, heads.learn, c, shared, top_k(s, shared), teacher=(score_width(s, shared),))
     elif OBJECTIVES[s.objective].function:
-        head = _heads.head(head, _heads.weighed, c, token_weights=())
+        head = heads.head(head, heads.weighed, c, token_weights=())
     return [*units[:-1], head]
 
 

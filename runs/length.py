@@ -11,7 +11,7 @@ from checkpoint.outdir import Progress
 from common.errors import Refusal
 from configure.settings import Settings
 from data import loader
-from runs import resume as resuming
+from runs import resume
 from runs.run import rows_in_epochs
 
 _MOST_ROWS, _MOST_EPOCHS = 10**7, 1000  # that are counted; the rest of a longer run is estimated from them
@@ -36,7 +36,7 @@ def outlook(s: Settings, vocab_size: int, progress: Progress) -> Outlook | None:
 
 def _count(s: Settings, train: loader.Split, progress: Progress) -> Outlook:
     if s.epochs is not None:
-        s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, train, progress))
+        s = replace(s, max_iters=resume.steps_for_epochs(s, s.epochs, train, progress))
     steps = max(0, s.max_iters - progress.iter)
     rows, most = steps * s.rows, min(_MOST_ROWS, _MOST_EPOCHS * len(train))
     if s.step_tokens and train.ragged:

@@ -17,7 +17,7 @@ from configure.settings import Settings
 from data.loader import Rows, Split
 from engine.ranks import Ranks
 from engine.weighing import StepObjective
-from layers import heads as _heads
+from layers import heads
 from layers.costs import Load
 from layers.objectives import OBJECTIVES, Tokens
 from layers.unit import costs_of
@@ -75,7 +75,7 @@ class Run:
         for rows in _in_passes(data, first, n, seed, at_once):
             batches = micro_batches(s, self.shape, engine, data, rows)
             if function:
-                head = _heads.head(units[-1], _heads.token_losses, self.shape)
+                head = heads.head(units[-1], heads.token_losses, self.shape)
                 losses += _by_row(engine.device.ranks, rows, batches, iter(engine._per_token(batches, head, units)))
             else:
                 loss += engine.loss(batches, [*units[:-1], engine.units[-1]] if s.teacher else units)
@@ -119,7 +119,7 @@ def _step_objective(s: Settings, shape: model.GPT, data: Split, rows: Rows, batc
     """What `Engine.step` needs for an objective that is no sum over the tokens."""
     if not (function := OBJECTIVES[s.objective].function):
         return {}
-    head, places = _heads.head(_units(shape)[-1], _heads.token_losses, shape), [torch.tensor(b.rows) for b in batches]
+    head, places = heads.head(_units(shape)[-1], heads.token_losses, shape), [torch.tensor(b.rows) for b in batches]
     return {"objective": StepObjective(lambda t: function(t, s), head, *_trained_and_reference(data, rows), places)}
 
 

@@ -23,16 +23,15 @@ from tqdm import tqdm
 import model
 from checkpoint import adapter, checksums, tensors
 from checkpoint import folder as checkpoint
-from common import fingerprint as _places
-from common import host as machine
+from common import fingerprint, host
 from common.errors import Refusal, _warn
 from configure.settings import Settings, for_run
 from data import loader, tokenizer
 from data.scores import Scores
 from engine.device import Device
 from engine.ranks import Ranks
-from layers import heads as _heads
-from plan import work as _objective
+from layers import heads
+from plan import work
 from plan.fit import Plan, Planner, _duration, gb
 from runs.run import _by_row, _evaluated_rows, _in_passes, micro_batches, rows_in_step
 from runs.source import Origin
@@ -47,7 +46,7 @@ def _identity(folder: checkpoint.Folder) -> list[Any]:
 
 def _by_every_tensor(folder: Path) -> str:
     """Two fine-tunes of one model may differ in only a few of them."""
-    digest = hashlib.sha256(repr(_places.model_fingerprint(folder)).encode())
+    digest = hashlib.sha256(repr(fingerprint.model_fingerprint(folder)).encode())
     if (folder / adapter.CONFIG).exists():
         tuning = adapter.read(folder, str(folder)).tuning
         digest.update(repr((tuning.rank, tuning.alpha)).encode())
@@ -60,7 +59,7 @@ def _by_every_tensor(folder: Path) -> str:
 
 def scorer_of(s: Settings, origin: Origin) -> dict[str, Any] | None:
     """What scores the run's data, as its checkpoints record it. A run keeps its first."""
-    if not _objective.needs_scores(s):
+    if not work.needs_scores(s):
         return None
     state = (origin.folder and origin.folder.state) or {}
     if "scorer" in state and (origin.resumed or s.eval_only) and state["settings"].get("teacher") == s.teacher:
@@ -92,7 +91,7 @@ def _open(s: Settings, scorer: dict[str, Any], student: Origin, reading: context
     if "seed" in scorer:
         return Origin(replace(student.shape, tuning=tuning), ragged=student.ragged)
     near = student.folder.path if student.folder and not scorer["commit"] else None
-    for name in (*map(str, _places.candidates(scorer["name"], near) if near else ()), scorer["name"]):
+    for name in (*map(str, fingerprint.candidates(scorer["name"], near) if near else ()), scorer["name"]):
         with contextlib.suppress(Refusal):
             folder = checkpoint.Folder(name, scorer["commit"], reading)
             if _identity(folder) == scorer["model"]:
@@ -132,7 +131,7 @@ def describe(s: Settings, scorer: dict[str, Any], student: Origin, ranks: Ranks,
         f"{s.teacher or 'the reference'} first scores {f'up to {tokens:,}' if tokens else 'each million'} tokens, in "
     )
     text += f"{gb(sum(plan.host.values()))} of RAM and {gb(sum(plan.device.values()))} on the device, onto "
-    text += f"{gb(4 * _objective.score_width(s, scorer['shared']) * (tokens or 10**6))} of disk"
+    text += f"{gb(4 * work.score_width(s, scorer['shared']) * (tokens or 10**6))} of disk"
     rate = planner._forward_speed(its, origin.shape)
     return text + (f", in {_duration((tokens or 10**6) / rate)} (predicted)" if rate else "")
 
@@ -163,7 +162,7 @@ class Scoring:
 
     def complete(self, folder: Path, train: Any, vals: list, done: int, first_row: int, more: list[tuple]) -> Scores:
         """With all rows from step `done` on, and those at `more`, as (first, n, seed)."""
-        s, ranks, width = self._s, self._ranks, _objective.score_width(self._s, self._scorer["shared"])
+        s, ranks, width = self._s, self._ranks, work.score_width(self._s, self._scorer["shared"])
         about = {key: self._scorer[key] for key in ("model", "dtype", "shared", "loaded")} | {"width": width}
         scores = Scores(folder, about | {"data": (train or vals[0]).fingerprint()}, width)
 
@@ -177,7 +176,7 @@ class Scoring:
             _check_the_first(scores, _visits(s, train, vals, done, first_row, more))
             if missing := [(rows.tokens, rows.targets) for rows in unscored()]:
                 tokens, targets = map(sum, zip(*missing))
-                if (size := 4 * width * targets) > (free := shutil.disk_usage(machine.existing(scores.folder)).free):
+                if (size := 4 * width * targets) > (free := shutil.disk_usage(host.existing(scores.folder)).free):
                     raise Refusal(f"the scores need {gb(size)} in {scores.folder}, where {gb(free)} is free")
                 self._score(scores, unscored(), tokens, train or vals[0])
                 gc.collect()  # the scorer's memory is free before the student's is taken
@@ -196,8 +195,8 @@ class Scoring:
             c = for_run(origin.shape, its)
             device = Device(str(its.device), its.torch_dtype, ranks)
             engine = stack.enter_context(self._open_engine(its, replace(origin, shape=c), plan, device))
-            how = (_heads.teach, c, scorer["shared"], _objective.top_k(s, scorer["shared"]))
-            head = _heads.head(model.units(c)[-1], *how if s.teacher else (_heads.token_losses, c))
+            how = (heads.teach, c, scorer["shared"], work.top_k(s, scorer["shared"]))
+            head = heads.head(model.units(c)[-1], *how if s.teacher else (heads.token_losses, c))
             bar = stack.enter_context(
                 tqdm(desc="scoring", total=tokens, unit=" tokens", disable=ranks.rank > 0, mininterval=5)
             )

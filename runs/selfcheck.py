@@ -20,8 +20,7 @@ from engine.device import Device
 from engine.losses import _penalised
 from engine.runner import Runner, reseed
 from engine.state import Layout
-from layers import kernels
-from layers import quantised as _packing
+from layers import kernels, quantised
 from layers.attention import attend
 from layers.grouped import Groups
 from layers.lora import _stacks
@@ -153,7 +152,7 @@ def _fp32_sum(device: Device) -> dict[str, float]:
     return {"what it adds": _error(total - 4096, a.double().T @ b.double())}
 
 
-def _decoding(packing: _packing.Packing, device: Device, runner: Runner) -> dict[str, float]:
+def _decoding(packing: quantised.Packing, device: Device, runner: Runner) -> dict[str, float]:
     """At the run's own size. The last matrix's first rows are compared, with the same function on the CPU."""
     codes, scales = (device.empty(shape, torch.uint8) for shape in packing.byte_shapes("").values())
     out = device.empty(packing.matrices, device.dtype)
@@ -163,10 +162,10 @@ def _decoding(packing: _packing.Packing, device: Device, runner: Runner) -> dict
     else:
         codes &= 0b11111110  # no NaN
         w["scales"].uniform_(0.5, 1)
-    runner._decode(packing, w | {name: device.put(table) for name, table in _packing.TABLES.items()})
+    runner._decode(packing, w | {name: device.put(table) for name, table in quantised.TABLES.items()})
     band = {"codes": w["codes"][-1:, :_TOKENS].cpu(), "scales": w["scales"][-1:].cpu()}
     got = out[-1:, :_TOKENS]
-    wanted = _packing.decode(packing, band | _packing.TABLES | {"out": torch.empty(got.shape, dtype=got.dtype)})
+    wanted = quantised.decode(packing, band | quantised.TABLES | {"out": torch.empty(got.shape, dtype=got.dtype)})
     return {"its output": _error(got, wanted.double())}
 
 

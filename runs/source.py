@@ -11,9 +11,7 @@ from checkpoint.outdir import manifest_of
 from common.errors import Refusal
 from configure.settings import SHAPE, Settings, for_run, listed, new_model
 from data import loader
-from runs import resume as resuming
-from runs import same_run as _sameness
-from runs import trainable as choice
+from runs import resume, same_run, trainable
 from runs.same_run import WAY_OUT
 from zoo import families, forks
 
@@ -52,7 +50,7 @@ def find_origin(
     if origin.folder and not s.eval_only:
         families.check_trainable(origin.folder.config, origin.folder.name, s.block_size)
     ragged = s._sides == 2 or any(loader.describe(name).conversations for name in (s.dataset, *listed(s.more_val)))
-    return replace(origin, shape=for_run(choice.tuned(s, origin.shape, origin.folder), s), ragged=ragged)
+    return replace(origin, shape=for_run(trainable.tuned(s, origin.shape, origin.folder), s), ragged=ragged)
 
 
 def _may_continue(s: Settings, given: dict[str, Any]) -> bool:
@@ -68,9 +66,9 @@ def _check_continues(s: Settings, given: dict[str, Any], folder: checkpoint.Fold
             f"{folder.name} holds weights but no optimizer state ({checkpoint.STATE}), so it cannot be resumed; "
             f"start a new run from them with --init_from={folder.name}, and another out_dir or --overwrite=True"
         )
-    _sameness.check_source(s, folder)
+    same_run.check_source(s, folder)
     if not s.eval_only:
-        resuming.check_same_kind_of_run(s, folder, WAY_OUT)
+        resume.check_same_kind_of_run(s, folder, WAY_OUT)
     wanted = {name: given[name] for name in SHAPE if given.get(name) is not None and s.init_from == "resume"}
     wanted |= forks.chosen(s)
     if s.init_from == "scratch":
@@ -80,7 +78,7 @@ def _check_continues(s: Settings, given: dict[str, Any], folder: checkpoint.Fold
         if (has := getattr(folder.shape, name)) != value:
             raise Refusal(f"the checkpoint {folder.name} has {name}={has}, but the settings say {value}; {WAY_OUT}")
     if not s.eval_only:
-        _sameness.check_settings(s, given, folder)
+        same_run.check_settings(s, given, folder)
 
 
 def check_base_will_stay(s: Settings, origin: Origin) -> None:

@@ -14,10 +14,9 @@ import torch
 import cpu_adam
 import model
 from checkpoint import folder as checkpoint
-from checkpoint import holds as _holds
+from checkpoint import holds
 from checkpoint.outdir import OutDir, Progress, manifest_of
-from common import gpu as _gpu
-from common import host as machine
+from common import gpu, host
 from common.errors import Refusal, _warn
 from configure import settings
 from configure.settings import Settings
@@ -28,16 +27,10 @@ from engine.disk import Scratch
 from engine.ranks import Ranks
 from engine.runner import Runner
 from layers import kernels
-from plan import advice
-from plan import work as _objective
+from plan import advice, work
 from plan.fit import Plan, Planner, checkpoint_room
-from runs import length as _outlook
-from runs import resume as resuming
-from runs import same_run as _sameness
+from runs import length, resume, same_run, selfcheck, side_files, stop_tokens
 from runs import scoring as _scoring
-from runs import selfcheck as _selfcheck
-from runs import side_files
-from runs import stop_tokens as stopping
 from runs.run import Run
 from runs.source import Origin, _may_continue, check_base_will_stay, find_origin
 from stream import Engine
@@ -52,21 +45,21 @@ _LOOKS = 4  # at what a run starts from, which another run's save may replace in
 def open_engine(s: Settings, origin: Origin, plan: Plan, device: Device) -> Iterator[Engine]:
     """Allocate the host state and the device's buffers, and fill in the weights."""
     train, ranks = s.trains, device.ranks
-    units = _objective.with_its_head(model.units(origin.shape), origin.shape, s, origin.shared)
+    units = work.with_its_head(model.units(origin.shape), origin.shape, s, origin.shared)
     plans = ranks.agree(plan)
     if len({it.stay for it in plans}) > 1:  # what stays is not gathered, so it must be the same on every rank
         plan = min(plans, key=lambda it: it.device_free or 0)
-    threads = s.threads or max(1, machine.cores() // ranks.local_size)
+    threads = s.threads or max(1, host.cores() // ranks.local_size)
     if not s.on_gpu:
         torch.set_num_threads(threads)
     kernels._shapes_vary = origin.ragged
     if s.compile:
-        _gpu.refuse_without_compiler()
+        gpu.refuse_without_compiler()
     runner = Runner(bool(s.compile), origin.ragged, origin.shape.length_multiple)
     if isinstance(origin.shape, Bridged):
         _bridge_check.run(origin.shape)
     if s.on_gpu:
-        _selfcheck.run(origin.shape, device, runner, plan, train)
+        selfcheck.run(origin.shape, device, runner, plan, train)
     with contextlib.ExitStack() as stack:
         scratch = None
         if s.state_dir and plan.scratch:
@@ -131,9 +124,7 @@ def _newest(s: Settings, given: dict[str, Any], ranks: Ranks) -> Path | None:
 
 def _show_the_plan(s: Settings, given: dict[str, Any], origin: Origin, scorer: Any, ranks: Ranks) -> Plan:
     resumed = origin.folder if origin.resumed and origin.folder and origin.folder.state else None
-    outlook = _outlook.outlook(
-        s, origin.shape.vocab_size, resuming.progress_of(resumed) if resumed else Progress("", "")
-    )
+    outlook = length.outlook(s, origin.shape.vocab_size, resume.progress_of(resumed) if resumed else Progress("", ""))
     more = {}
     if scorer and not origin.resumed:
         tokens = outlook.different_tokens if outlook else None if s.epochs else s.max_iters * s.rows * s.block_size
@@ -155,11 +146,11 @@ def _look(s: Settings, given: dict[str, Any], ranks: Ranks, reading: contextlib.
     newest, chosen = _newest(s, given, ranks), given
     seen = newest and newest.resolve()
     if newest and s.init_from == "resume":
-        chosen = resuming.own_settings(checkpoint.Folder(str(newest), reading=reading), given)
+        chosen = resume.own_settings(checkpoint.Folder(str(newest), reading=reading), given)
         s = settings.complete(Settings(**chosen))
     origin = find_origin(s, given, newest, reading)
     if loader.find(s.dataset) or s.dataset == "stdlib":
-        _objective.check_data(s, loader.describe(s.dataset).pairs)
+        work.check_data(s, loader.describe(s.dataset).pairs)
     scorer = _scoring.scorer_of(s, origin)
     origin.shared = scorer["shared"] if scorer else 0
     plan = _show_the_plan(s, given, origin, scorer, ranks)
@@ -211,16 +202,16 @@ def _start(found: _Found, given: dict[str, Any], out: OutDir, ranks: Ranks, stac
         ranks.together(lambda: out.check_room(checkpoint_room(s, origin.shape, _carried(s, origin))), everyone=False)
 
     data, train, val = _open_data(s, origin, ranks) if _needs_data(s, chosen, origin) else (None, None, None)
-    record = resuming.record(s, chosen, train, val)
+    record = resume.record(s, chosen, train, val)
     progress = _progress(s, origin, record, ranks)
     if folder and origin.resumed and not s.eval_only:
-        record |= resuming._carried_on(folder.state or {}, record)
-        if changes := _sameness.changed_settings(s, given, folder):
+        record |= resume._carried_on(folder.state or {}, record)
+        if changes := same_run.changed_settings(s, given, folder):
             _say(f"the run goes on with {', '.join(changes.values())}", ranks)
     elif folder and not folder.commit:
-        record["source"] = _sameness.source_of(folder.path)
+        record["source"] = same_run.source_of(folder.path)
     if s.epochs is not None:
-        s = replace(s, max_iters=resuming.steps_for_epochs(s, s.epochs, train, progress) if train else 0)
+        s = replace(s, max_iters=resume.steps_for_epochs(s, s.epochs, train, progress) if train else 0)
 
     more_val = _more_val(s, origin, data) if data and val else {}
     if scorer and data:
@@ -234,11 +225,11 @@ def _start(found: _Found, given: dict[str, Any], out: OutDir, ranks: Ranks, stac
 
     engine = stack.enter_context(open_engine(s, origin, plan, Device(str(s.device), s.torch_dtype, ranks)))
     if folder and origin.resumed and s.trains:
-        resuming.restore(folder, engine)
+        resume.restore(folder, engine)
     elif folder and data and s.trains and s.max_iters and not s.random_init:
         # With a reference or a teacher, the model must stay the one that they were compared with.
         stops = data.meta.stop_ids if data.meta.conversations and not scorer else []
-        for note in stopping.revive_stop_tokens(folder, engine.states, stops, data.tokenizer):
+        for note in stop_tokens.revive_stop_tokens(folder, engine.states, stops, data.tokenizer):
             _say(note, ranks)
     files, arrangement = side_files.for_model(s, origin, data), folder.arrangement if folder else PLAIN
     if folder and origin.shape.tuning.rank:
@@ -249,7 +240,7 @@ def _start(found: _Found, given: dict[str, Any], out: OutDir, ranks: Ranks, stac
     rest = progress, origin.resumed, files, record, arrangement, most_tokens, more_val
     run = Run(s, origin.shape, engine, cast(loader.Split, train), val, out, *rest)
     if folder and origin.resumed and saving:
-        resuming._rejudge_best(run, folder)
+        resume._rejudge_best(run, folder)
     if saving:  # only now: a run that is refused has changed nothing
         ranks.together(out.tidy, everyone=False)
     return run
@@ -264,7 +255,7 @@ def _needs_data(s: Settings, chosen: dict[str, Any], origin: Origin) -> bool:
 
 def _keep_base(base: Path, progress: Progress, out: OutDir) -> None:
     try:
-        _holds.leave_note(base, progress.wandb_id, out.path)
+        holds.leave_note(base, progress.wandb_id, out.path)
     except OSError as error:
         _warn(f"{base} cannot be marked as these adapters' base ({error.strerror}), so its own run may remove it")
 
@@ -304,7 +295,7 @@ def _more_val(s: Settings, origin: Origin, data: loader.Dataset) -> dict[str, lo
         files = data.tokenizer if tokenizer.present(data.tokenizer) or not origin.folder else origin.folder.files
         tokenizer.check_same(other.tokenizer, files, f"{name} (more_val)", data.meta.tokenizer or s.init_from)
         if other.meta.pairs:
-            _objective.check_data(replace(s, dataset=name), has_pairs=True)
+            work.check_data(replace(s, dataset=name), has_pairs=True)
         key = Path(name).expanduser().absolute().name
         if key in splits:
             raise Refusal(f"more_val names two folders that are called {key}, and the log tells them apart by that")
@@ -314,13 +305,13 @@ def _more_val(s: Settings, origin: Origin, data: loader.Dataset) -> dict[str, lo
 
 def _progress(s: Settings, origin: Origin, record: dict[str, Any], ranks: Ranks) -> Progress:
     if origin.folder and origin.folder.state and origin.resumed:
-        progress = resuming.progress_of(origin.folder)
+        progress = resume.progress_of(origin.folder)
         if s.eval_only:  # which is no part of the run, for wandb either
             return replace(progress, wandb_id=secrets.token_hex(8))
         if "data" in record:
-            resuming.follow_data(s, origin.folder, record["data"], progress)
+            resume.follow_data(s, origin.folder, record["data"], progress)
         return progress
     manifest = manifest_of(origin.folder.path) if origin.folder and s.eval_only else None
     return Progress(
-        _sameness.identity(s.init_from), wandb_id=secrets.token_hex(8), iter=manifest.step if manifest else 0
+        same_run.identity(s.init_from), wandb_id=secrets.token_hex(8), iter=manifest.step if manifest else 0
     )

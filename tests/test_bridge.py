@@ -20,8 +20,7 @@ from test_zoo import CHATS, padded_step, reopen, stored
 import bench
 import sample
 import train
-from benchmarks import families as _families
-from benchmarks import gradcheck, published
+from benchmarks import families, gradcheck, published
 from benchmarks.options import Options
 from checkpoint.folder import Folder
 from common.errors import Refusal
@@ -49,7 +48,7 @@ USUAL |= dict(decay_lr=False, learning_rate=1e-3)
 
 
 def make(kind, **changes):
-    theirs = _families.tiny(kind, vocab_size=264, **FAMILIES.get(kind, {}) | changes)
+    theirs = families.tiny(kind, vocab_size=264, **FAMILIES.get(kind, {}) | changes)
     for name, p in theirs.named_parameters():
         # With these at 1 the tiny model is chaotic: its attention is all but one-hot, or a branch swamps the stream.
         p.data *= (
@@ -162,7 +161,7 @@ def test_adapters_equal_peft_and_merge(kind, targets):
 
 
 def test_a_model_that_also_sees_keeps_its_names_and_its_tower():
-    text = _families.tiny("gemma3_text", vocab_size=264).config.to_dict()
+    text = families.tiny("gemma3_text", vocab_size=264).config.to_dict()
     vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=4, num_attention_heads=2, image_size=28)
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision | dict(patch_size=14), mm_tokens_per_image=4
@@ -204,7 +203,7 @@ def test_a_model_that_also_sees_keeps_its_names_and_its_tower():
     ],
 )
 def test_what_is_not_right_is_refused_by_name(kind, changes, word, reason):
-    verdict, why, _ = _families.verdict(Options(), kind, **changes)
+    verdict, why, _ = families.verdict(Options(), kind, **changes)
     assert verdict == word, why
     with pytest.raises(Refusal, match=reason or "^$"):
         raise Refusal(why)

@@ -32,7 +32,7 @@ from layers.lora import Tuning
 from layers.notes import Notes
 from layers.unit import Side
 from model import GPT
-from runs import selfcheck as _selfcheck
+from runs import selfcheck
 from stream import Batch
 
 WAYS = {
@@ -409,5 +409,5 @@ def test_the_self_check_takes_a_block_that_remembers_any_shape_or_takes_a_root()
     plan = SimpleNamespace(micro_batch=(2, 300), roomy=False)
     for takes in ({}, {"weights": Side()}):
         units = model.units(forked(TINY, mlp=mlp))
-        errors = _selfcheck._block(16, units, replace(units[1], takes=takes), Device(), Runner(), plan, keep=False)
+        errors = selfcheck._block(16, units, replace(units[1], takes=takes), Device(), Runner(), plan, keep=False)
         assert len(errors) > 9 and all(error < 1e-5 for error in errors.values())

@@ -21,10 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import train
 from benchmarks import published
 from common.errors import Refusal
-from data import loader, prepare
-from data import scores as _scores
+from data import loader, prepare, scores
 from layers import objectives
-from runs import scoring as _scoring
+from runs import scoring
 
 USUAL = dict(init_from="source", block_size=64, learning_rate=1e-3, decay_lr=False, eval_iters=0, max_iters=10)
 DPO = USUAL | dict(objective="dpo", dpo_beta=0.3, batch_size=1, gradient_accumulation_steps=3)
@@ -237,11 +236,11 @@ def test_a_run_keeps_its_first_reference_and_scores_only_what_it_visits(start, m
     run("set", **usual | dict(max_iters=1))
     assert scored_rows("set") == 6
 
-    add, calls = _scores.Scores.add, []
+    add, calls = scores.Scores.add, []
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_scoring, "_PASS_ON_CPU", 1)
+        patch.setattr(scoring, "_PASS_ON_CPU", 1)
         patch.setattr(
-            _scores.Scores,
+            scores.Scores,
             "add",
             lambda *args: calls.pop().throw(KeyboardInterrupt) if calls else calls.append(_ for _ in [add(*args)]),
         )

@@ -33,7 +33,7 @@ from data import loader
 from engine import state
 from engine.device import Device
 from engine.ranks import Ranks
-from layers import quantised as _packing
+from layers import quantised
 from layers.lora import Tuning
 from layers.quantised import Packing
 from plan.fit import Planner
@@ -47,7 +47,7 @@ DESKTOP = flags(lora_rank=16, block_size=2048, batch_size=2, step_tokens=32768, 
 def decoded(packing, codes, scales, dtype):
     out = torch.empty(packing.matrices, dtype=dtype)
     operands = packing.operands(codes.view(torch.uint8).flatten(), scales.view(torch.uint8).flatten(), out)
-    _packing.decode_in_bands(packing, operands | _packing.TABLES)
+    quantised.decode_in_bands(packing, operands | quantised.TABLES)
     return out
 
 
@@ -59,7 +59,7 @@ def assert_same_bits(ours, theirs):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_every_code_and_scale_decodes_as_in_transformers(dtype, monkeypatch):
     """But for MXFP4's scale 255, which stands for NaN and is refused."""
-    monkeypatch.setattr(_packing, "_AT_ONCE", 1500)  # so that bands end inside tiles
+    monkeypatch.setattr(quantised, "_AT_ONCE", 1500)  # so that bands end inside tiles
     blocks = torch.arange(256, dtype=torch.uint8).view(16, 16).expand(3, 85, 16, 16).contiguous()
     scales = torch.arange(255, dtype=torch.uint8).view(3, 85, 1).expand(3, 85, 16).contiguous()
     theirs = convert_moe_packed_tensors(blocks, scales, dtype=dtype)

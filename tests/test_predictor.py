@@ -15,17 +15,15 @@ from helpers import ROOT, run
 import bench
 import model
 import train
-from benchmarks import calibration as _calibration
+from benchmarks import calibration
 from benchmarks.devices import Simulated
-from common import cards as _cards
-from common import gpu as _gpu
+from common import cards, gpu
 from common.errors import Refusal
 from configure import settings
 from cpu_adam import AdamW
-from engine import grouping as _grouping
-from engine import state
+from engine import grouping, state
 from engine.ranks import Ranks
-from plan import speed as _predictor
+from plan import speed
 from plan.fit import Planner
 from plan.rates import MACHINES
 from stream import Batch, Engine
@@ -56,14 +54,14 @@ def test_the_predictors_schedule_is_the_engines(seed):
     for _ in range(3):
         started = device.clocks["host"]
         engine.step([Batch(row, row)], 1, AdamW(0.0))
-    schedule = _predictor.Schedule(units, lambda job, i: seconds[job, names[i]], spill, clip_mode == "global")
+    schedule = speed.Schedule(units, lambda job, i: seconds[job, names[i]], spill, clip_mode == "global")
     assert schedule.steady_step() == pytest.approx(device.clocks["host"] - started)
 
 
 def test_predictions_are_near_what_others_measured_and_the_docs_have_them(capsys):
-    ratios = _calibration.run(None)
-    assert all(0.88 < ratios[row.what] < 1.12 for row in _calibration.DENSE)
-    assert all(0.88 < ratios[row.what] < 1.15 for row in _calibration.MIXTURES)
+    ratios = calibration.run(None)
+    assert all(0.88 < ratios[row.what] < 1.12 for row in calibration.DENSE)
+    assert all(0.88 < ratios[row.what] < 1.15 for row in calibration.MIXTURES)
     assert capsys.readouterr().out in (ROOT / "docs/performance.md").read_text()
 
 
@@ -85,14 +83,14 @@ def test_rows_are_grouped_at_the_least_cost(seed):
     overhead = chance.choice([1, 10, 30, 1000])
 
     def tokens(sizes):
-        return [rows * length for rows, length in _grouping.shapes(lengths, sizes)]
+        return [rows * length for rows, length in grouping.shapes(lengths, sizes)]
 
     cuts = (cut for n in range(8) for cut in itertools.combinations(range(1, 8), n))
     every_way = [tokens(np.diff([0, *cut, 8])) for cut in cuts]
     least = min(sum(way) + overhead * len(way) for way in every_way if max(way) <= 400)
-    cheapest = tokens(_grouping._cheapest(lengths, 400, overhead))
+    cheapest = tokens(grouping._cheapest(lengths, 400, overhead))
     assert sum(cheapest) + overhead * len(cheapest) == least
-    sizes = _grouping.group_sizes(lengths, 400, overhead)
+    sizes = grouping.group_sizes(lengths, 400, overhead)
     assert sum(sizes) == 8 and max(tokens(sizes)) <= 400 and sum(lengths) >= 0.9 * sum(tokens(sizes))
 
 
@@ -132,7 +130,7 @@ def test_a_spark_has_one_pool(capsys):
     ],
 )
 def test_a_card_is_known_by_its_name(device_name, name):
-    assert getattr(_cards.called(device_name), "name", None) == name
+    assert getattr(cards.called(device_name), "name", None) == name
 
 
 def test_an_unknown_machine_is_refused_and_one_without_a_dry_run_has_no_effect(tokens, capsys):
@@ -159,8 +157,8 @@ def test_a_gpu_that_torch_does_not_see_is_named(answer, tokens, monkeypatch):
         def cuDriverGetVersion(self, place):
             place._obj.value = 13000
 
-    monkeypatch.setattr(_gpu, "count", lambda: 0)
-    monkeypatch.setattr(_gpu.ctypes, "CDLL", lambda name: Driver())
+    monkeypatch.setattr(gpu, "count", lambda: 0)
+    monkeypatch.setattr(gpu.ctypes, "CDLL", lambda name: Driver())
     monkeypatch.setattr(torch.version, "cuda", "13.0" if answer else None)
     if answer == 100:  # a driver, and no card
         assert settings.read([])[0].device == "cpu"

@@ -14,7 +14,7 @@ from test_runs_meeting import tensor_files
 from benchmarks import gradcheck, published
 from common.errors import Refusal
 from data import loader
-from engine import runner as replay
+from engine import runner
 
 DIFFS = re.findall(r"```diff\n--- (\S+)\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.DOTALL)
 SETTING, FIGURE, GEMMA, BUILDING_GEMMA, VALUE_RESIDUALS, MUON, Z_LOSS, AUXILIARY, *FAMILY = DIFFS
@@ -143,6 +143,6 @@ def test_an_extra_loss_term(tokens):
 
 
 def test_gradcheck_fails_when_recompute_draws_other_random_numbers(monkeypatch):
-    monkeypatch.setattr(replay, "reseed", lambda *_: None)
+    monkeypatch.setattr(runner, "reseed", lambda *_: None)
     with pytest.raises(SystemExit, match="FAILED"):
         gradcheck.main(["--dropout=0.3", "--device=cpu"])

@@ -16,7 +16,7 @@ from engine.device import Device
 from engine.runner import Runner
 from layers import kernels
 from layers.notes import Notes
-from runs import selfcheck as _selfcheck
+from runs import selfcheck
 from runs.start import find_origin
 
 # Each error is the median of so many. A gradient of a number or two, such as A_log's, may nearly cancel in one draw,
@@ -41,14 +41,14 @@ def in_float64(unit, w, x, dy, seeds, remembered):
 
 
 def errors_of_one_draw(s, c, units, unit, device, runner):
-    w, seeds = _selfcheck._random_weights(unit, device), _selfcheck._seeds(units, unit, device)
+    w, seeds = selfcheck._random_weights(unit, device), selfcheck._seeds(units, unit, device)
     x, dy = (device.put(torch.randn(s.batch_size, s.block_size, c.n_embd).bfloat16()) for _ in range(2))
     for router in w.keys() & {"mlp.router.weight", "mlp.gate.weight"}:  # two experts get no token
         x[..., 0], w[router][:2, 0] = 8, -5
     ours, routing = on_device(runner, unit, w, x, dy, seeds, keep=s.recompute == "auto")
     eager, _ = on_device(Runner(), unit, w, x, dy, seeds, False, routing)
     exact = in_float64(unit, w, x, dy, seeds, routing)
-    return {name: [_selfcheck._error(got[name], exact[name]) for got in (ours, eager)] for name in exact}
+    return {name: [selfcheck._error(got[name], exact[name]) for got in (ours, eager)] for name in exact}
 
 
 def main(output, *words):

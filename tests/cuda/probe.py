@@ -24,15 +24,14 @@ import model
 import stream
 import train
 from benchmarks.memory import tensor_bytes, tensors_in
-from engine import runner as replay
-from engine import state
+from engine import runner, state
 from engine.activations import Waiting
 from engine.device import Device
 from engine.state import Layout
 from layers import delta
 from layers.costs import Load
-from plan import speed as _predictor
-from runs import start as startup
+from plan import speed
+from runs import start
 from runs.health import Health
 from zoo.bridge import check as _bridge_check
 
@@ -169,7 +168,7 @@ def noting_the_plan(open_engine):
         slots = plan.device["weight slots"] + plan.device.get("gradient sums", on_its_way_down) - on_its_way_down
         slots += plan.device["frozen weights"]
         figures["planned between steps"] = slots
-        figures["charged for decoding"] = _predictor.decoding_bytes(model.units(origin.shape)[1])
+        figures["charged for decoding"] = speed.decoding_bytes(model.units(origin.shape)[1])
         figures["stay"] = len(plan.stay)
         figures["planned between passes"] = slots + plan.device.get("saved inputs", 0) + 1.05 * plan.keep_bytes
         block = model.units(origin.shape)[1].costs(Load(s.batch_size * s.block_size, s.block_size, compiled=True))
@@ -191,9 +190,9 @@ def main(output, *words):
             (Health, "fault", lambda *_, **__: None),
             (Waiting, "turn_around", noting_memory("between passes", Waiting.turn_around)),
             (stream.Engine, "step", noting_memory("between steps", drained(stream.Engine.step))),
-            (replay.torch, "compile", counting_graphs(torch.compile)),
+            (runner.torch, "compile", counting_graphs(torch.compile)),
             (train, "train_step", watched(train.train_step)),
-            (startup, "open_engine", noting_the_plan(startup.open_engine)),
+            (start, "open_engine", noting_the_plan(start.open_engine)),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         if "--count-bytes" in SWITCHES:  # a cached graph is never scheduled

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.errors import Refusal
-from layers import measure as _measure
+from layers import measure
 from layers.notes import Notes
 from layers.unit import Unit, Weights
 from zoo.bridge import kernels
@@ -47,8 +47,8 @@ class _Trace(TorchDispatchMode):
         self.operations: list[tuple] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        self.operations.append((op.__name__, _measure._layout(args), kwargs))
-        return _measure._call(op, args, kwargs or {})
+        self.operations.append((op.__name__, measure._layout(args), kwargs))
+        return measure._call(op, args, kwargs or {})
 
 
 class _Kind:
@@ -228,7 +228,7 @@ class Parts:
         kwargs = {key: _WriteOnly() if isinstance(it, dict) else it for key, it in kwargs.items()}
         tree = pytree.tree_structure((args, kwargs))
         on_meta = {name: t.to("meta") for name, t in (buffers | tensors).items()}
-        with _measure._FusedAttention(), torch.no_grad(), _Trace() as trace:
+        with measure._FusedAttention(), torch.no_grad(), _Trace() as trace:
             y = functional_call(layer, on_meta, (x.to("meta"), *args), kwargs, tie_weights=False)
         if pytree.tree_structure((args, kwargs)) != tree:
             raise Refusal("leaves tensors for later layers")
