@@ -10,57 +10,38 @@ if __name__ == "__main__":
 import json
 from pathlib import Path
 
-from benchmarks import (
-    adam,
-    calibration,
-    families,
-    gpu_check,
-    gradcheck,
-    machines,
-    memory,
-    models,
-    packed,
-    predict,
-    preparation,
-    step,
-    storage,
-)
+from benchmarks import adam, calibration, gradcheck, memory, predict, rates, step
 from benchmarks.options import Options
+from common.options import parse
 from configure import settings
 from engine.ranks import Ranks
 
-_MODES = {
-    "sweep": step.sweep,
+MODES = {
     "adam": adam.run,
-    "predict": predict.run,
-    "models": models.run,
-    "machines": machines.run,
-    "calibration": calibration.run,
-    "plan": memory.check_plan,
     "memory": memory.run,
-    "disk": storage.run,
-    "packed": packed.run,
-    "families": families.run,
-    "data": preparation.run,
-    "gpu-check": gpu_check.run,
+    "rates": rates.run,
+    "predict": predict.run,
+    "calibration": calibration.run,
 }
 
 
 def main(argv: list[str]) -> None:
     if argv[:1] == ["gradcheck"]:
         return gradcheck.main(argv[1:])
-    mode = argv.pop(0) if argv and argv[0] in _MODES else ""
-    if mode == "plan":  # which needs no device
-        argv = ["--dry_run=True", *argv]
-    o, _ = settings.read(argv, Options)
+    mode = argv.pop(0) if argv and argv[0] in MODES else ""
+    for flag, word in parse(Options, argv):
+        if flag is None and not (word.endswith(".py") or "=" in word or Path(word).is_file()):
+            modes = ", ".join([*MODES, "gradcheck"])
+            raise Refusal(f"{word} is no mode or config file. A mode comes first, and the modes are {modes}")
+    options, _ = settings.read(argv, Options)
     if Ranks().size > 1:
         raise Refusal("bench.py measures one process; under torchrun, read tokens/s from train.py")
-    for path in filter(None, (o.json, o.trace, o.plot)):
+    for path in filter(None, (options.json, options.trace, options.plot)):
         if not Path(path).parent.is_dir():
             raise Refusal(f"there is no folder to write {path} in")
-    figures = _MODES.get(mode, step.run)(o)
-    if o.json:
-        Path(o.json).write_text(json.dumps(figures, indent=1))
+    figures = MODES.get(mode, step.run)(options)
+    if options.json:
+        Path(options.json).write_text(json.dumps(figures, indent=1))
 
 
 if __name__ == "__main__":

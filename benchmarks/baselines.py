@@ -1,4 +1,4 @@
-"""The baselines get what nanomega gives itself: compiled templates, a head in chunks, and no needless product."""
+"""The baselines get what nanomega gives itself: compiled templates, a head in chunks, and no needless matmul."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,17 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-import model
 from benchmarks.options import Options
 from benchmarks.reference import Resident
+from benchmarks.zero3 import Zero3, offloads_weights
 from checkpoint.folder import Folder
+from common import host
+from common.errors import Refusal
 from cpu_adam import AdamW
 from engine.device import Device
 from engine.runner import Runner
-from model import GPT, Unit, Weights
+from layers.unit import Unit, Weights
+from model import GPT, parameters
+from model import units as units_of
+from plan.memory import head_chunk
 from stream import Batch, Step
 from zoo import families
 from zoo.experts import Mixture
+
+NAMES = ("resident", "checkpointed", "deepspeed", "deepspeed-checkpointed", "transformers", "recomputed")
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -43,13 +50,13 @@ class _ChunkedHead(torch.autograd.Function):
 
 
 def tuned(units: list[Unit], compile: bool, checkpointing: bool, chunk: int) -> list[Unit]:
-    """The same units, with those things built into their templates, and with no statistics or penalty."""
+    """Builds compiling, checkpointing and the chunked head into the templates, and drops any balance loss."""
     embedding, *blocks, head = units
     runner = Runner(compile)
     whole_head = torch.compile(head.template) if compile else head.template
 
     def block_template(unit: Unit) -> Callable[..., Tensor]:
-        # Inside the compiled graph, checkpointing leaves the last product out. Around it, all would be recomputed.
+        # Inside the compiled graph, checkpointing leaves the last matmul out. Around it, all would be recomputed.
         template = partial(checkpoint, unit.template, use_reentrant=False) if checkpointing else unit.template
         return torch.compile(template) if compile and unit.compilable else template
 
@@ -94,34 +101,54 @@ class MixedPrecision(Resident):
 class Transformers:
     """transformers' own model of the same config, resident, with fused AdamW, and with peft for adapters."""
 
-    def __init__(self, o: Options, c: GPT, device: Device) -> None:
+    def __init__(self, options: Options, model: GPT, device: Device) -> None:
         import transformers
 
-        source = {} if o.init_from == "scratch" else families.text_of(Folder(o.init_from).config)
-        config = transformers.AutoConfig.for_model(**families.write_config(c, source, "float32", o.block_size))
-        experts = {"experts_implementation": o.experts} if isinstance(c, Mixture) else {}
-        self._model = transformers.AutoModelForCausalLM.from_config(config, **experts).to(device.where)
-        if c.tuning.rank:
+        source = {} if options.init_from == "scratch" else families.text_of(Folder(options.init_from).config)
+        config = families.write_config(model, source, "float32", options.block_size)
+        hf_config = transformers.AutoConfig.for_model(**config)
+        experts = {"experts_implementation": options.experts} if isinstance(model, Mixture) else {}
+        self._model = transformers.AutoModelForCausalLM.from_config(hf_config, **experts).to(device.where)
+        if model.tuning.rank:
             import peft
 
-            targets = sorted({name.split(".")[-3] for unit in model.units(c) for name in unit.trained})
-            adapters = peft.LoraConfig(r=c.tuning.rank, lora_alpha=c.tuning.alpha, target_modules=targets)
+            targets = sorted({name.split(".")[-3] for unit in units_of(model) for name in unit.trained})
+            adapters = peft.LoraConfig(r=model.tuning.rank, lora_alpha=model.tuning.alpha, target_modules=targets)
             self._model = peft.get_peft_model(self._model, adapters)
         self._optimizer = torch.optim.AdamW([p for p in self._model.parameters() if p.requires_grad], fused=True)
-        self._limit = o.grad_clip or math.inf
+        self._grad_clip = options.grad_clip or math.inf
         self.device = device
         self.figures: dict[str, float] = {}
 
     def step(self, batches: Sequence[Batch], n_targets: int, adamw: AdamW, key: object = 0) -> Step:
-        where, total = self.device.where, torch.zeros((), device=self.device.where)
+        where = self.device.where
+        total = torch.zeros((), device=where)
         for batch in batches:
             with torch.autocast(where.type, torch.bfloat16, enabled=self.device.dtype == torch.bfloat16):
                 logits = self._model(batch.x.to(where), use_cache=False).logits
             loss = F.cross_entropy(logits.float().flatten(0, 1), batch.y.to(where).flatten(), reduction="sum")
             (loss / n_targets).backward()
             total += loss.detach() / n_targets
-        norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._limit)
+        norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._grad_clip)
         self._optimizer.param_groups[0].update(lr=adamw.lr, weight_decay=adamw.weight_decay)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return Step(total.item(), norm.item())
+
+
+def build(name: str, options: Options, model: GPT, device: Device) -> MixedPrecision | Transformers | Zero3:
+    """The baseline of that name. Each has the engine's `step`."""
+    offloaded = name.startswith("deepspeed")
+    free = torch.cuda.mem_get_info()[0] if options.on_gpu and not offloaded else host.free_memory()
+    if 16 * parameters(model) > free:  # A weight, its gradient and both moments take 16 bytes.
+        raise Refusal("out of memory")
+    if name == "transformers":
+        return Transformers(options, model, device)
+    checkpointing = name.endswith("checkpointed")
+    # ZeRO-3 can let go of a block's weights only if the checkpoint is around the block's module.
+    around_modules = checkpointing and offloaded and offloads_weights(options, parameters(model))
+    chunk = head_chunk(options, model)
+    units = tuned(units_of(model), bool(options.compile), checkpointing and not around_modules, chunk)
+    if offloaded:
+        return Zero3(options, units, device, around_modules)
+    return MixedPrecision(units, device, options.grad_clip)

@@ -1,68 +1,70 @@
-"""Measures the rates of this machine that `bench.py predict` goes by."""
+"""Measures the rates of this machine that `bench.py predict` goes by, and prints them as its flags."""
 
+import os
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from benchmarks import adam, storage
+from benchmarks import adam
 from benchmarks.options import Options
-from engine.device import Device, wait
+from common import host
+from engine.device import Device, host_empty, wait
+from engine.disk import bypass_cache, move_bytes
 from plan.rates import ADAM_BYTES
 
 
-def _seconds(device: Device, job: Callable[[], object], times: int) -> float:
+def _seconds(device: Device, job: Callable[[], object], times: int = 1) -> float:
     def repeat() -> None:
         for _ in range(times):
             job()
         wait(device.mark())
 
-    return adam.medians({"": repeat}, 3)[""] / times
+    return adam.median_seconds({"job": repeat}, rounds=3)["job"] / times
 
 
-def matrix_tflops(o: Options) -> float:
-    device, n = Device(str(o.device), o.torch_dtype), 8192 if o.on_gpu else 256
-    a = device.empty((n, n), device.dtype).normal_()
-    return 2 * n**3 / _seconds(device, lambda: a @ a, 200) / 1e12  # long enough for the card to reach its power limit
+def _pcie_seconds(device: Device, nbytes: int) -> float:
+    """The time of an upload and a download that run at once."""
+    upload, download = device.lane("upload"), device.lane("download")
+    on_host = [device.pinned(nbytes, torch.uint8) for _ in range(2)]
+    on_gpu = [device.empty(nbytes, torch.uint8) for _ in range(2)]
 
-
-def _device_gbs(device: Device, n: int) -> float:
-    values = device.empty(n // 4, torch.float32).zero_()
-    return 2 * n / _seconds(device, lambda: values.add_(1), 20) / 1e9
-
-
-def _link_gbs(device: Device, n: int) -> float:
-    """Each way, with both ways in use."""
-    copies = {
-        "up": (device.lane("upload"), device.empty(n, torch.uint8), device.pinned(n, torch.uint8)),
-        "down": (device.lane("download"), device.pinned(n, torch.uint8), device.empty(n, torch.uint8)),
-    }
-
-    def copy(to: torch.Tensor, source: torch.Tensor) -> None:
-        to.copy_(source, non_blocking=True)
+    def copy(target: torch.Tensor, source: torch.Tensor) -> None:
+        target.copy_(source, non_blocking=True)
         wait(device.mark())
 
-    def job(*ways: str) -> Callable[[], object]:
-        return lambda: [done.result() for done in [copies[way][0].submit(copy, *copies[way][1:]) for way in ways]]
+    def both_ways() -> None:
+        for done in (upload.submit(copy, on_gpu[0], on_host[0]), download.submit(copy, on_host[1], on_gpu[1])):
+            wait(done)
 
-    seconds = adam.medians({"up": job("up"), "down": job("down"), "each way at once": job("up", "down")}, 5)
-    for name, taken in seconds.items():
-        print(f"link, {name}: {n / taken / 1e9:.1f} GB/s")
-    return n / seconds["each way at once"] / 1e9
+    return _seconds(device, both_ways)
 
 
-def flags(o: Options) -> str:
-    """The rates, as flags for `bench.py predict`."""
-    device, n = Device(str(o.device)), 1 << (30 if o.on_gpu else 22)
-    rates = {"tflops": matrix_tflops(o), "device_gbs": _device_gbs(device, n), "link_gbs": _link_gbs(device, n)}
+def _disk_seconds(folder: Path, nbytes: int) -> float:
+    """The time of writing a file in place and reading it back, past the page cache, as `state_dir` does."""
+    buffer = host_empty(nbytes, torch.uint8).random_().numpy().data
+    with tempfile.TemporaryFile(dir=folder) as file:
+        bypass_cache(file.fileno())
+        return _seconds(Device(), lambda: [move_bytes(io, file.fileno(), buffer, 0) for io in (os.pwritev, os.preadv)])
+
+
+def run(options: Options) -> dict[str, float]:
+    device = Device(str(options.device), options.torch_dtype)
+    width = 8192 if options.on_gpu else 256
+    nbytes = 2**30 if options.on_gpu else 2**24
+    matrix = device.empty((width, width), device.dtype).normal_()
+    vector = device.empty(nbytes // 4, torch.float32).zero_()
+    rates = {
+        # 200 matmuls last long enough for the GPU to reach its power limit.
+        "tflops": 2 * width**3 / _seconds(device, lambda: matrix @ matrix, times=200) / 1e12,
+        "device_gbs": 2 * nbytes / _seconds(device, lambda: vector.add_(1), times=20) / 1e9,
+        "link_gbs": nbytes / _pcie_seconds(device, nbytes) / 1e9,
+        "adam_gbs": ADAM_BYTES * adam.run(options)["ours"] / 1e9,
+        "disk_gbs": 2 * nbytes / _disk_seconds(host.existing(Path(options.out_dir)), nbytes) / 1e9,
+    }
     device.close()
-    rates["adam_gbs"] = ADAM_BYTES * adam.run(replace(o, size=1e8 if o.on_gpu else 1e6, rounds=1))["ours"] / 1e9
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        rates["disk_gbs"] = storage.rewriting_rate(Path(folder, "file"), n) / 1e9
-    if o.on_gpu:
+    if options.on_gpu:
         rates["gpu_memory_gb"] = torch.cuda.mem_get_info()[1] / 1e9
-    text = " ".join(f"--{name}={value:.4g}" for name, value in rates.items())
-    print(text)
-    return text
+    print("python bench.py predict CONFIG", *(f"--{name}={rate:.4g}" for name, rate in rates.items()))
+    return rates

@@ -1,10 +1,12 @@
-"""Times train.py's own step beside baselines. Each runs in its own process, and they take turns."""
+"""Times train.py's own step beside baselines. Each contestant has a process of its own, and they take turns."""
 
 import contextlib
 import importlib.util
+import itertools
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,266 +15,203 @@ from typing import Any
 import numpy as np
 import torch
 
-import model
-from benchmarks import pictures
-from benchmarks.baselines import MixedPrecision, Transformers, tuned
-from benchmarks.devices import Serial
+from benchmarks import baselines, timeline
 from benchmarks.isolate import Failed, Isolated
 from benchmarks.options import Options
-from benchmarks.zero3 import Zero3, offloads_weights
 from common import host
 from common.errors import Refusal, nearest
-from configure.settings import for_run
 from data import loader, store
 from engine.device import Device
 from engine.ranks import Ranks
+from model import GPT, parameters
 from plan import work
 from plan.fit import count, gb
-from plan.memory import head_chunk
 from runs.report import bottleneck, busy_shares
 from runs.run import rows_in_step
 from runs.start import find_origin, open_engine, plan_run, planner_of
 from train import train_step
-from zoo import families
-from zoo.bridge import model as _bridge
-
-# Bytes a parameter that each baseline needs at the least, on the device and on the host.
-_BASELINES = {"resident": (16, 0), "checkpointed": (16, 0), "transformers": (16, 0)}
-_BASELINES |= dict.fromkeys(("serial", "recomputed", "full", "bridge", "cross_entropy"), (0, 12))
-_BASELINES |= dict.fromkeys(("deepspeed", "deepspeed-checkpointed"), (0, 16))
-_OURS: dict[str, dict[str, Any]] = {  # the contestants that are nanomega, and the settings in which they differ
-    "nanomega": {},
-    "serial": {},
-    "bridge": {},
-    "cross_entropy": {"objective": "cross_entropy", "teacher": None},
-    "recomputed": {"recompute": "all"},
-    "full": {"lora_rank": 0, "lora_alpha": None, "lora_targets": None, "freeze": None},
-}
-_MEANINGS = {
-    "recomputed": "nanomega with recompute=all",
-    "bridge": "nanomega with transformers' own layers, through the bridge",
-    "cross_entropy": "nanomega with that objective, on the same tokens",
-    "full": "nanomega with nothing frozen",
-    "resident": "the same templates with all weights on the device, and torch's fused AdamW",
-    "checkpointed": "resident, with activation checkpointing of every block",
-    "serial": "nanomega with its overlap turned off",
-    "deepspeed": "the same templates under ZeRO-3, with the optimizer offloaded",
-    "deepspeed-checkpointed": "that, with activation checkpointing of every block",
-    "transformers": "transformers' own model, resident, with fused AdamW; through peft for adapters",
-}
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first part of a name to match counts; other cards get no MFU.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100 80GB HBM3": 989, "H200": 989, "A100": 312}
-_PEAKS |= {"GeForce RTX 4090": 165}
 
 
-def peak_tflops(name: str, dtype: str | None) -> int | None:
-    known = dtype == "bfloat16" and not any(part in name for part in ("MIG", "Laptop", "4090 D"))
-    return next((peak for part, peak in _PEAKS.items() if known and part in name), None)
-
-
-def hardware(o: Options) -> str:
-    return torch.cuda.get_device_name(o.device) if o.on_gpu else f"{o.threads or host.cores()} CPU cores"
-
-
-def _baseline(o: Options, name: str, c: model.GPT, device: Device) -> Any:
-    on_device, on_host = (size * model.parameters(c) for size in _BASELINES[name])
-    device_free = torch.cuda.mem_get_info()[0] if o.on_gpu else host.free_memory()
-    if on_device > device_free or on_host > host.free_memory():
-        raise Refusal(f"out of memory: it needs at least {gb(on_device + on_host)}")
-    if name == "transformers":
-        return Transformers(o, c, device)
-    checkpointing, chunk = name.endswith("checkpointed"), head_chunk(o, c)
-    if not name.startswith("deepspeed"):
-        return MixedPrecision(tuned(model.units(c), bool(o.compile), checkpointing, chunk), device, o.grad_clip)
-    # ZeRO-3 can let go of a block's weights only if the checkpoint is around its module.
-    outside = checkpointing and offloads_weights(o, model.parameters(c))
-    return Zero3(o, tuned(model.units(c), bool(o.compile), checkpointing and not outside, chunk), device, outside)
+def peak_tflops(device_name: str) -> float | None:
+    """Stands in for common.cards.peak_tflops."""
+    return None
 
 
 class _AnyScores:
-    """Speed does not depend on what a teacher or a reference has said."""
+    """Stands in for the scores of a teacher or a reference model, on which the speed does not depend."""
 
-    def __init__(self, o: Options, c: model.GPT) -> None:
-        k = work.top_k(o, c.vocab_size)
-        self._one = np.array([-np.log(k + 1)] * (k + 1) + [*range(k)] if o.teacher else [1], np.float32)
+    def __init__(self, options: Options, model: GPT) -> None:
+        k = work.top_k(options, model.vocab_size)
+        self._scores = np.array([-np.log(k + 1)] * (k + 1) + [*range(k)] if options.teacher else [1], np.float32)
 
-    def __getitem__(self, row: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        return self._one * (row[1] >= 0)[:, None]
+    def __getitem__(self, sequence: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        _, targets = sequence
+        return self._scores * (targets >= 0)[:, None]
 
 
-def _turns(o: Options, name: str) -> Iterator[dict[str, Any]]:
-    """One contestant's figures, a turn at a time."""
-    o = replace(o, **_OURS.get(name, {}))
-    origin, device = find_origin(o, {}), (Serial if name == "serial" else Device)(str(o.device), o.torch_dtype)
-    if name == "bridge":  # with random weights
-        config = families.write_config(origin.shape, origin.folder.config if origin.folder else {}, "", o.block_size)
-        origin = replace(
-            origin, shape=for_run(replace(_bridge.read(config), tuning=origin.shape.tuning), o), folder=None
-        )
-    c, streams = origin.shape, name in _OURS
-    torch.set_num_threads(o.threads or host.cores())
-    with contextlib.ExitStack() as stack:
-        if loader.find(o.dataset):
-            data = loader.Dataset(o.dataset).split("train", o.block_size, c.vocab_size)
-        else:  # speed does not depend on which tokens they are
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "train.bin"
-            ids = np.random.default_rng(0).integers(c.vocab_size, size=4 * o.rows * o.block_size + 1, dtype=np.uint32)
-            ids.tofile(path)
-            data = loader.Split(path, store.Meta(dtype="uint32"), o.block_size, c.vocab_size)
-        data.scores = _AnyScores(o, c) if work.needs_scores(o) else None
-        trainer: Any
-        if streams:
-            trainer = stack.enter_context(open_engine(o, origin, plan_run(o, origin, device.ranks, False), device))
+def _steps(options: Options, model: GPT, trainer: Any) -> Iterator[dict[str, Any]]:
+    """Takes a step at each `next`, on the data set if it exists and else on random tokens."""
+    with tempfile.NamedTemporaryFile(suffix=".bin") as file:
+        if loader.find(options.dataset):
+            data = loader.Dataset(options.dataset).split("train", options.block_size, model.vocab_size)
         else:
-            trainer = _baseline(o, name, c, device)
-        done = first_row = 0
-        while True:
-            rows, started = [], 0.0
-            # An untimed step fills the pipeline, and its updates run in the timed ones. A new process takes one more,
-            # as its first updates fault the moments' pages in.
-            untimed = 1 if done else 2
-            for i in range(untimed + o.steps):
-                if i == untimed:
-                    device.spans, started = [], time.perf_counter()
-                rows.append(train_step(o, c, trainer, data, done, first_row))
-                first_row += rows_in_step(o, data, first_row)
-                done += 1
-            seconds, spans = time.perf_counter() - started, device.timeline()
-            if streams:
-                trainer.drain()
-            if not all(np.isfinite(row["grad_norm"]) for row in rows):
+            n = 4 * options.rows * options.block_size + 1
+            np.random.default_rng(0).integers(model.vocab_size, size=n, dtype=np.uint32).tofile(file.name)
+            data = loader.Split(Path(file.name), store.Meta(dtype="uint32"), options.block_size, model.vocab_size)
+        data.scores = _AnyScores(options, model) if work.needs_scores(options) else None
+        position = 0
+        for done in itertools.count():
+            logged = train_step(options, model, trainer, data, done, position)
+            if not np.isfinite(logged["grad_norm"]):
                 raise Refusal("a step was not finite, so it skipped work and its time means nothing")
-            yield {
-                "seconds": seconds / o.steps,
-                **{key: sum(row[key] for row in rows[-o.steps :]) / o.steps for key in ("tokens", "flops")},
+            position += rows_in_step(options, data, position)
+            yield logged
+
+
+def _slowest_kernels(options: Options, steps: Iterator[dict[str, Any]]) -> dict[str, float]:
+    """The seconds that each takes in one more step. Without a GPU, torch's operators stand for the kernels."""
+    activity = torch.profiler.ProfilerActivity.CUDA if options.on_gpu else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profile:
+        next(steps)
+    seconds: Counter[str] = Counter()
+    for event in profile.key_averages():
+        seconds[event.key] += (event.self_device_time_total if options.on_gpu else event.self_cpu_time_total) / 1e6
+    return dict(seconds.most_common(options.kernels))
+
+
+def take_turns(options: Options, name: str) -> Iterator[dict[str, Any]]:
+    """Yields one contestant's figures, a turn at a time."""
+    if name == "recomputed":
+        options = replace(options, recompute="all")
+    torch.set_num_threads(options.threads or host.cores())
+    origin = find_origin(options, {})
+    device = Device(str(options.device), options.torch_dtype)
+    streams = name in ("nanomega", "recomputed")
+    with contextlib.ExitStack() as stack:
+        planned = {}
+        if streams:
+            plan = plan_run(options, origin, device.ranks, show=False)
+            planned = {"planned_host_bytes": sum(plan.host.values()), "planned_device_bytes": sum(plan.device.values())}
+            trainer: Any = stack.enter_context(open_engine(options, origin, plan, device))
+        else:
+            trainer = baselines.build(name, options, origin.shape, device)
+        steps = _steps(options, origin.shape, trainer)
+        next(steps)  # The first step compiles, and its updates fault the moments' pages in.
+        while True:
+            next(steps)  # An untimed step fills the pipeline, and its updates run during the timed ones.
+            device.spans = []
+            started = time.perf_counter()
+            timed = [next(steps) for _ in range(options.steps)]
+            seconds = time.perf_counter() - started
+            spans = device.timeline()
+            turn = planned | {
+                "seconds": seconds / options.steps,
+                "ended_at": time.time(),
+                "tokens": statistics.fmean(logged["tokens"] for logged in timed),
+                "flops": statistics.fmean(logged["flops"] for logged in timed),
                 "peak_host_bytes": host.peak_memory(),
-                "peak_device_bytes": torch.cuda.max_memory_allocated() if o.on_gpu else None,
+                "peak_device_bytes": torch.cuda.max_memory_allocated() if options.on_gpu else None,
                 "busy": busy_shares(spans, seconds),
                 "spans": spans,
+                "kernels": _slowest_kernels(options, steps) if options.kernels else {},
             }
+            if streams:
+                trainer.drain()
+            yield turn
 
 
-def _contestants(o: Options) -> list[str]:
-    if o.baselines == "all":
-        usual = ["nanomega", "resident", "checkpointed", "serial"]
-        return usual + [name for name in _BASELINES if "deepspeed" in name and importlib.util.find_spec("deepspeed")]
-    names = [name for name in o.baselines.split(",") if name not in ("", "none")]
-    for name in names:
-        if name not in _BASELINES:
-            raise Refusal(f"unknown baseline {name}{nearest(name, _BASELINES)}")
-    return ["nanomega", *names]
-
-
-def race(entries: dict[str, tuple[Options, str]], rounds: int) -> dict[str, dict[str, Any]]:
-    """Medians over alternating turns. Where all fit in RAM at once they stay alive, so that turns lie close in time."""
-    sizes = [model.parameters(find_origin(o, {}).shape) for o, _ in entries.values()]
-    stay = not any(o.on_gpu for o, _ in entries.values()) and sum(26 * n + 5e8 for n in sizes) < host.free_memory()
-    turns: dict[str, list[dict[str, Any]]] = {key: [] for key in entries}
-    results: dict[str, dict[str, Any]] = {key: {} for key in entries}
+def race(options: Options, names: list[str], stay_alive: bool = False) -> dict[str, dict[str, Any]]:
+    """Each contestant's medians over alternating turns, or why it failed."""
+    turns: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    failures = {}
     alive: dict[str, Isolated] = {}
     try:
-        for key in (key for _ in range(rounds) for key in entries if not results[key]):
-            alive[key] = alive.get(key) or Isolated(_turns, *entries[key])
+        for name in names * options.rounds:
+            if name in failures:
+                continue
+            alive[name] = alive.get(name) or Isolated(take_turns, options, name)
             try:
-                turns[key].append(alive[key].next())
+                turns[name].append(alive[name].next())
             except Failed as failure:
-                results[key] = {"failed": str(failure)}
-            if results[key] or not stay:
-                alive.pop(key).close()
+                failures[name] = {"failed": str(failure)}
+            if name in failures or not stay_alive:
+                alive.pop(name).close()
     finally:
         for process in alive.values():
             process.close()
-    for key, taken in turns.items():
-        if not results[key]:
-            times = [turn["seconds"] for turn in taken]
-            results[key] = taken[-1] | {"seconds": statistics.median(times), "turns": times}
-            results[key]["tokens_per_second"] = statistics.median(t["tokens"] / t["seconds"] for t in taken)
-            results[key]["tflops"] = statistics.median(t["flops"] / t["seconds"] for t in taken) / 1e12
-    return results
+    return {name: failures.get(name) or _medians(turns[name]) for name in names}
 
 
-def run(o: Options) -> dict[str, Any]:
-    origin = find_origin(o, {})
-    plan_run(o, origin, Ranks(), show=False)
-    most = planner_of(o, origin, Ranks()).most_tokens(o, origin.shape)
-    results = race({name: (o, name) for name in _contestants(o)}, o.rounds)
-    ours = results["nanomega"]
-    if "failed" in ours:
-        raise Refusal(ours["failed"])
-    spans, peak = ours["spans"], peak_tflops(hardware(o), o.dtype)
-    title = f"{count(model.parameters(origin.shape))} parameters, {ours['tokens']:,.0f} tokens a step, {o.dtype}, "
-    title += f"{o.clip_mode} clip; measured on {hardware(o)}"
-    print(
-        title,
-        f"{'':23}{'s/step (least-most)':25}{'tokens/s':>9}{'TFLOP/s':>9}{'MFU':>5}"
-        f"{'host':>10}{'device':>10}  nanomega's speed / its speed",
-        sep="\n",
-    )
-    for name, r in results.items():
-        if "failed" in r:
-            print(f"{name:23}{r['failed']}")
-            continue
-        ratios = [theirs / our for theirs, our in zip(r["turns"], ours["turns"])]  # turn by turn, as noise drifts
-        r |= {"mfu": peak and r["tflops"] / peak, "speedup": statistics.median(ratios)}
-        spread = f"{r['seconds']:.3f} ({min(r['turns']):.3f}-{max(r['turns']):.3f})"
-        mfu, on_device = f"{r['mfu']:.0%}" if peak else "-", gb(r["peak_device_bytes"]) if o.on_gpu else "-"
-        print(
-            f"{name:23}{spread:25}{r['tokens_per_second']:9,.0f}{r['tflops']:9.3g}{mfu:>5}{gb(r['peak_host_bytes']):>10}"
-            f"{on_device:>10}  {r['speedup']:.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-        )
-        del r["spans"]
-    verdict = bottleneck(ours["busy"], int(ours["tokens"]), o.clip_mode, most, bool(o.state_dir))
-    print(*(f"{name:23}{_MEANINGS[name]}" for name in results if name in _MEANINGS), sep="\n")
-    print("a ratio above 1 means that nanomega is faster; it is the median over turns, with the least and the most")
-    print(
-        "nanomega's lanes, busy for this share of its step: "
-        + ", ".join(f"{lane} {share:.0%}" for lane, share in ours["busy"].items()),
-        verdict,
-        sep="\n",
-    )
-    if o.trace:
-        pictures.write_trace(spans, o.trace)
-    if o.plot:
-        pictures.draw_timeline(spans, title, o.plot)
-    return {"what": title, "results": results, "bottleneck": verdict}
-
-
-def sweep(o: Options) -> dict[str, Any]:
-    """Outwards from the settings given: more tokens a step, up to ten times the depth, and wider."""
-    if o.init_from != "scratch":
-        raise Refusal("a sweep changes the model's shape, so it needs init_from=scratch")
-
-    def wider(n: int) -> Options:
-        heads: dict[str, Any] = {
-            name: (v := getattr(o, name)) and v * n for name in ("n_embd", "n_head", "n_kv_head", "n_hidden")
-        }
-        return replace(o, **heads)
-
-    accumulation = o.micro_batches
-    axes = {
-        "tokens a step": {
-            n * o.rows * o.block_size: replace(o, gradient_accumulation_steps=n * accumulation, step_tokens=None)
-            for n in (1, 2, 4, 8)
-        },
-        "depth": {n * o.n_layer: replace(o, n_layer=n * o.n_layer) for n in (1, 3, 10)},
-        "width": {n * o.n_embd: wider(n) for n in (1, 2, 3)},
+def _medians(turns: list[dict[str, Any]]) -> dict[str, Any]:
+    return turns[-1] | {
+        "turns": [turn["seconds"] for turn in turns],
+        "seconds": statistics.median(turn["seconds"] for turn in turns),
+        "tokens_per_second": statistics.median(turn["tokens"] / turn["seconds"] for turn in turns),
+        "tflops": statistics.median(turn["flops"] / turn["seconds"] for turn in turns) / 1e12,
     }
-    names, sweeps = _contestants(replace(o, baselines="checkpointed") if o.baselines == "all" else o), {}
-    print(title := f"{o.dtype}, from {o.n_layer} layers of width {o.n_embd}; measured on {hardware(o)}")
-    for axis, points in axes.items():
-        results = race({f"{value} {name}": (p, name) for value, p in points.items() for name in names}, o.rounds)
-        sweeps[axis] = [{"value": v, "results": {name: results[f"{v} {name}"] for name in names}} for v in points]
-        for value, name in ((value, name) for value in points for name in names):
-            r, n = results[f"{value} {name}"], model.parameters(find_origin(points[value], {}).shape)
-            if r.pop("spans", None) is not None:
-                r["ns_per_parameter"] = r["seconds"] / n * 1e9
-            figures = (
-                r.get("failed")
-                or f"{r['tflops']:.3g} TFLOP/s, {r['ns_per_parameter']:.1f} ns a parameter, "
-                f"host {gb(r['peak_host_bytes'])}"
-            )
-            on_device = f", device {gb(r['peak_device_bytes'])}" if r.get("peak_device_bytes") else ""
-            print(f"{axis} {value:<8}{name:14}{figures}{on_device}")
-    if o.plot:
-        pictures.draw_sweep(sweeps, title, o.plot)
-    return {"what": title, "sweeps": sweeps}
+
+
+def _baseline_names(options: Options) -> list[str]:
+    if options.baselines == "all":
+        deepspeed = ["deepspeed", "deepspeed-checkpointed"] if importlib.util.find_spec("deepspeed") else []
+        return ["resident", "checkpointed", *deepspeed]
+    names = [name for name in options.baselines.split(",") if name not in ("", "none")]
+    for name in names:
+        if name not in baselines.NAMES:
+            known = ", ".join(baselines.NAMES)
+            raise Refusal(f"unknown baseline {name}; there are {known}{nearest(name, baselines.NAMES)}")
+    return list(dict.fromkeys(names))
+
+
+def _print_table(results: dict[str, dict[str, Any]], peak: float | None) -> None:
+    """Also adds each contestant's MFU, and nanomega's speedup over it, to its results."""
+    columns = "{:23}{:25}{:>9}{:>9}{:>5}{:>10}{:>10}  {}"
+    print(columns.format("", "s/step (least-most)", "tokens/s", "TFLOP/s", "MFU", "RAM", "GPU", "nanomega's speedup"))
+    for name, result in results.items():
+        if "failed" in result:
+            print(f"{name:23}{result['failed']}")
+            continue
+        # The ratios are taken turn by turn, because a machine's speed drifts.
+        ratios = np.divide(result["turns"], results["nanomega"]["turns"])
+        result["speedup"] = statistics.median(ratios)
+        result["mfu"] = peak and result["tflops"] / peak
+        cells = [
+            f"{result['seconds']:.3f} ({min(result['turns']):.3f}-{max(result['turns']):.3f})",
+            f"{result['tokens_per_second']:,.0f}",
+            f"{result['tflops']:.3g}",
+            f"{result['mfu']:.0%}" if peak else "-",
+            gb(result["peak_host_bytes"]),
+            gb(result["peak_device_bytes"]) if result["peak_device_bytes"] else "-",
+            f"{result['speedup']:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+        ]
+        print(columns.format(name, *cells))
+        for kernel, seconds in result["kernels"].items():
+            print(f"{seconds:12.3f} s in {kernel[:100]}")
+
+
+def run(options: Options) -> dict[str, Any]:
+    names = ["nanomega", *_baseline_names(options)]
+    origin = find_origin(options, {})
+    plan_run(options, origin, Ranks(), show=False)  # A run that does not fit is refused before any process starts.
+    most_tokens = planner_of(options, origin, Ranks()).most_tokens(options, origin.shape)
+    n = parameters(origin.shape)
+    # Contestants that all fit in RAM at once stay alive, so that their turns lie close in time.
+    stay_alive = not options.on_gpu and len(names) * (26 * n + 5e8) < host.free_memory()
+    results = race(options, names, stay_alive)
+    nanomega = results["nanomega"]
+    if "failed" in nanomega:
+        raise Refusal(nanomega["failed"])
+
+    tokens = round(nanomega["tokens"])
+    cores = options.threads or host.cores()
+    hardware = torch.cuda.get_device_name(options.device) if options.on_gpu else f"{cores} CPU cores"
+    title = f"{count(n)} parameters, {tokens:,} tokens a step, {options.dtype}, "
+    title += f"{options.clip_mode} clip; measured on {hardware}"
+    print(title)
+    _print_table(results, peak_tflops(hardware) if options.dtype == "bfloat16" else None)
+    timeline.show(options, title, nanomega["spans"], nanomega["busy"])
+    limit = bottleneck(nanomega["busy"], tokens, options.clip_mode, most_tokens, bool(options.state_dir))
+    print(limit)
+    for result in results.values():
+        result.pop("spans", None)
+    return {"what": title, "results": results, "bottleneck": limit}

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.options import Options
 from common import host
 from common.errors import Refusal
-from configure.settings import Settings
 from cpu_adam import AdamW
 from engine.device import Device
-from model import Unit
+from layers.unit import Unit
 from stream import Batch, Step
 
 
@@ -39,7 +39,8 @@ class _Model(torch.nn.Module):
     def __init__(self, units: list[Unit], dtype: torch.dtype, checkpointing: bool) -> None:
         super().__init__()
         shared: dict[str, torch.nn.Parameter] = {}
-        self.layers, self._checkpointing = torch.nn.ModuleList(_Layer(u, shared, dtype) for u in units), checkpointing
+        self.layers = torch.nn.ModuleList(_Layer(unit, shared, dtype) for unit in units)
+        self._checkpointing = checkpointing
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         *body, head = self.layers
@@ -48,35 +49,37 @@ class _Model(torch.nn.Module):
         return head(x.flatten(0, 1), y.flatten())
 
 
-def offloads_weights(s: Settings, parameters: int) -> bool:
+def offloads_weights(options: Options, parameters: int) -> bool:
     """In DeepSpeed's fastest form, the weights stay on the device whenever they fit there with room to spare."""
-    return s.on_gpu and parameters * s.torch_dtype.itemsize > torch.cuda.mem_get_info()[1] / 2
+    return options.on_gpu and parameters * options.torch_dtype.itemsize > torch.cuda.mem_get_info()[1] / 2
 
 
 class Zero3:
-    def __init__(self, s: Settings, units: list[Unit], device: Device, checkpointing: bool) -> None:
+    def __init__(self, options: Options, units: list[Unit], device: Device, checkpointing: bool) -> None:
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "DS_ACCELERATOR": device.where.type}
-        os.environ["OMP_NUM_THREADS"] = str(s.threads or host.cores())
-        warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed draws one from torch at every step
+        os.environ["OMP_NUM_THREADS"] = str(options.threads or host.cores())
+        warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed draws this warning from torch at every step.
         import deepspeed
 
         self.figures: dict[str, float] = {}
-        self.device, self._store = device, tempfile.TemporaryDirectory()
-        backend = "nccl" if s.on_gpu else "gloo"
+        self.device = device
+        self._store = tempfile.TemporaryDirectory()
+        backend = "nccl" if options.on_gpu else "gloo"
         torch.distributed.init_process_group(backend, f"file://{self._store.name}/store", rank=0, world_size=1)
-        offload = {"device": "cpu", "pin_memory": s.on_gpu}
+        offload = {"device": "cpu", "pin_memory": options.on_gpu}
         n = sum(torch.Size(shape).numel() for unit in units for shape in unit.shapes.values())
-        crowded = offloads_weights(s, n)
+        crowded = offloads_weights(options, n)
         zero = {"stage": 3, "offload_optimizer": offload, "offload_param": offload if crowded else {"device": "none"}}
         if not crowded:
             zero |= {f"stage3_{key}": n for key in ("param_persistence_threshold", "max_live_parameters")}
+        adamw = {"lr": options.learning_rate, "weight_decay": options.weight_decay}
         config = {
-            "train_micro_batch_size_per_gpu": s.batch_size,
-            "gradient_accumulation_steps": s.micro_batches,
-            "gradient_clipping": s.grad_clip,
-            "optimizer": {"type": "AdamW", "params": {"lr": s.learning_rate, "weight_decay": s.weight_decay}},
-            "bf16": {"enabled": s.dtype == "bfloat16"},
-            "zero_optimization": zero | {"overlap_comm": s.on_gpu, "reduce_bucket_size": min(n // 8, 5 * 10**8)},
+            "train_micro_batch_size_per_gpu": options.batch_size,
+            "gradient_accumulation_steps": options.micro_batches,
+            "gradient_clipping": options.grad_clip,
+            "optimizer": {"type": "AdamW", "params": adamw},
+            "bf16": {"enabled": options.dtype == "bfloat16"},
+            "zero_optimization": zero | {"overlap_comm": options.on_gpu, "reduce_bucket_size": min(n // 8, 5 * 10**8)},
             "steps_per_print": 10**9,
         }
         module = _Model(units, device.dtype, checkpointing)
@@ -90,7 +93,7 @@ class Zero3:
         total = torch.zeros((), device=self.device.where)
         for batch in batches:
             loss = self._engine(batch.x.to(self.device.where), batch.y.to(self.device.where)) / n_targets
-            self._engine.backward(loss * len(batches))  # it divides by their number
+            self._engine.backward(loss * len(batches))  # DeepSpeed divides by the number of micro-batches.
             self._engine.step()
             total += loss.detach()
         return Step(total.item(), float(self._engine.get_global_grad_norm() or 0))

@@ -18,9 +18,9 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from tracing import tensors_in
 
 import cpu_adam
-from benchmarks.memory import tensors_in
 from engine.device import Device
 from engine.ranks import Ranks
 

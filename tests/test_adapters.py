@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import peft
+import published
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,6 @@ import bench
 import model
 import sample
 import train
-from benchmarks import published
 from benchmarks.reference import Resident, tensors
 from common.errors import Refusal
 from data import loader, prepare

@@ -5,12 +5,12 @@ import random
 import re
 from pathlib import Path
 
+import published
 import pytest
 from helpers import assert_same, flags, run, saved
 
 import bench
 import train
-from benchmarks import published
 from common.errors import Refusal
 from runs.report import bottleneck
 

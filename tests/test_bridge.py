@@ -1,11 +1,12 @@
 """Models that go through the bridge, tiny and random in their published layout, against transformers."""
 
-import json
 import sys
 from pathlib import Path
 
 import peft
+import published
 import pytest
+import tiny_models
 import torch
 import torch.nn.functional as F
 import transformers
@@ -17,11 +18,9 @@ from test_pretrained import edit_config
 from test_ranks import torchrun
 from test_zoo import CHATS, padded_step, reopen, stored
 
-import bench
 import sample
 import train
-from benchmarks import families, gradcheck, published
-from benchmarks.options import Options
+from benchmarks import gradcheck
 from checkpoint.folder import Folder
 from common.errors import Refusal
 from data import loader, prepare
@@ -48,7 +47,7 @@ USUAL |= dict(decay_lr=False, learning_rate=1e-3)
 
 
 def make(kind, **changes):
-    theirs = families.tiny(kind, vocab_size=264, **FAMILIES.get(kind, {}) | changes)
+    theirs = tiny_models.tiny(kind, vocab_size=264, **FAMILIES.get(kind, {}) | changes)
     for name, p in theirs.named_parameters():
         # With these at 1 the tiny model is chaotic: its attention is all but one-hot, or a branch swamps the stream.
         p.data *= (
@@ -161,7 +160,7 @@ def test_adapters_equal_peft_and_merge(kind, targets):
 
 
 def test_a_model_that_also_sees_keeps_its_names_and_its_tower():
-    text = families.tiny("gemma3_text", vocab_size=264).config.to_dict()
+    text = tiny_models.tiny("gemma3_text", vocab_size=264).config.to_dict()
     vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=4, num_attention_heads=2, image_size=28)
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision | dict(patch_size=14), mm_tokens_per_image=4
@@ -203,7 +202,7 @@ def test_a_model_that_also_sees_keeps_its_names_and_its_tower():
     ],
 )
 def test_what_is_not_right_is_refused_by_name(kind, changes, word, reason):
-    verdict, why, _ = families.verdict(Options(), kind, **changes)
+    verdict, why = tiny_models.verdict(kind, **changes)
     assert verdict == word, why
     with pytest.raises(Refusal, match=reason or "^$"):
         raise Refusal(why)
@@ -282,14 +281,20 @@ def test_gpt2_has_transformers_loss_fine_tunes_and_samples(gpt2_weights, capsys)
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
 def test_no_model_of_transformers_is_wrong():
-    bench.main(["families", "--json=verdicts.json"])
-    assert list(json.loads(Path("verdicts.json").read_text()).values()).count("right") > 100
+    """With -s, this lists every causal language model of the installed transformers as right or refused."""
+    verdicts = []
+    for kind in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        verdict, why = tiny_models.verdict(kind)
+        print(f"{kind:28}{verdict:20}{why}")
+        verdicts.append(verdict)
+    assert "WRONG" not in verdicts and verdicts.count("right") > 100
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("name", "size"), list(zip(published._BRIDGED, ("30.70B", "106.85B", "120.67B"))))
+@pytest.mark.parametrize(("name", "size"), list(zip(published.BRIDGED, ("30.70B", "106.85B", "120.67B"))))
 def test_the_published_sizes(name, size, capsys):
     words = flags(machine="H200", host_memory_gb=2000, block_size=4096, batch_size=2, dry_run=True)
     train.main([*published.stand_in(name, Path("shape")), *words])

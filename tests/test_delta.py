@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from tracing import Peak
 
-from benchmarks.memory import _Peak
 from layers.delta import gated_delta_rule
 
 
@@ -59,7 +59,7 @@ def test_memory_grows_linearly_with_the_row():
     peaks = []
     for length in (256, 1024):
         tensors = inputs(length, 0.05, torch.float32)
-        with _Peak() as traced:
+        with Peak() as traced:
             gated_delta_rule(*tensors).sum().backward()
         peaks.append(traced.peak)
     assert peaks[1] == pytest.approx(4 * peaks[0], rel=0.02)

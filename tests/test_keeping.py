@@ -11,9 +11,9 @@ import torch
 from helpers import ADAMW, ROOT, TINY, assert_same, batches_of, engine_of, everything, flags
 from test_engine import check_gradients, with_template
 from torch.utils.flop_counter import FlopCounterMode
+from tracing import tensor_bytes, trace_step
 
 import train
-from benchmarks.memory import tensor_bytes, trace_step
 from configure import settings
 from engine.device import Device
 from engine.disk import Scratch

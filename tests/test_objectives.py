@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import peft
+import published
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,6 @@ from test_zoo import CHATS, make, quantise, reopen, stored
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
-from benchmarks import published
 from common.errors import Refusal
 from data import loader, prepare, scores
 from layers import objectives

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import peft
+import published
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from test_pretrained import edit_config, our_logits
 from test_ranks import torchrun
 from test_zoo import CHATS, make, quantise, reopen, stored
 from torch.utils._python_dispatch import TorchDispatchMode
+from tracing import tensor_bytes, trace_step
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -23,8 +25,6 @@ import bench
 import model
 import sample
 import train
-from benchmarks import published
-from benchmarks.memory import tensor_bytes, trace_step
 from benchmarks.reference import tensors
 from checkpoint.folder import Folder
 from common.errors import Refusal

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from devices import Simulated
 from helpers import ROOT, run
 
 import bench
 import model
 import train
 from benchmarks import calibration
-from benchmarks.devices import Simulated
 from common import cards, gpu
 from common.errors import Refusal
 from configure import settings
@@ -61,7 +61,7 @@ def test_the_predictors_schedule_is_the_engines(seed):
 def test_predictions_are_near_what_others_measured_and_the_docs_have_them(capsys):
     ratios = calibration.run(None)
     assert all(0.88 < ratios[row.what] < 1.12 for row in calibration.DENSE)
-    assert all(0.88 < ratios[row.what] < 1.15 for row in calibration.MIXTURES)
+    assert all(0.88 < ratios[row.what] < 1.15 for row in calibration.MOE)
     assert capsys.readouterr().out in (ROOT / "docs/performance.md").read_text()
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from devices import Serial
 from helpers import ADAMW, ROOT, TINY, assert_same, batches_of, engine_of, everything
 from simulated_gpu import SimulatedGpu, TwoRanks
 
 import stream
-from benchmarks.devices import Serial
 from common.errors import Refusal
 from engine.device import Device, host_empty, wait
 from engine.disk import Scratch

@@ -5,13 +5,14 @@ import re
 import shutil
 from pathlib import Path
 
+import published
 import pytest
 import torch
 import transformers
 from helpers import ROOT, SMALL, finish, flags, log, run, saved, start
 from test_runs_meeting import tensor_files
 
-from benchmarks import gradcheck, published
+from benchmarks import gradcheck
 from common.errors import Refusal
 from data import loader
 from engine import runner

@@ -13,7 +13,6 @@ from helpers import ROOT, SMALL, TEXT, flags, log, run
 from test_prepare import LETTERS, prepared
 from test_ranks import torchrun
 
-import bench
 import train
 from common.errors import Refusal
 from configure import settings
@@ -171,10 +170,8 @@ def test_the_picture_has_every_curve_of_logs_that_are_torn_or_just_begun(tokens)
         plot.main(["absent"])
 
 
-def test_the_readme_has_todays_table_of_machines_and_is_short(capsys):
-    bench.main(["machines"])
-    readme = (ROOT / "README.md").read_text()
-    assert capsys.readouterr().out in readme and len(readme.splitlines()) <= 150
+def test_the_readme_is_short():
+    assert len((ROOT / "README.md").read_text().splitlines()) <= 150
 
 
 def test_a_fraction_of_one_long_document_is_its_start():

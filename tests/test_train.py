@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, SMALL, TEXT, assert_same, finish, flags, log, run, saved, start
+from tracing import tensor_bytes, trace_step
 
 import model
 import train
-from benchmarks.memory import tensor_bytes, trace_step
 from common import host as machine
 from common.errors import Refusal
 from configure import settings

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import published
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,14 +16,14 @@ from safetensors.torch import load_file, save_file
 from test_engine import check_gradients
 from test_pretrained import edit_config, our_logits
 from test_ranks import torchrun
+from tracing import tensor_bytes, trace_step
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 import bench
 import model
 import sample
 import train
-from benchmarks import gradcheck, published
-from benchmarks.memory import tensor_bytes, trace_step
+from benchmarks import gradcheck
 from checkpoint import folder as checkpoint
 from common.errors import Refusal
 from configure import settings

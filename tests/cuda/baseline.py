@@ -12,10 +12,10 @@ from benchmarks import step
 from benchmarks.options import Options
 from configure import settings
 
-o, _ = settings.read([*sys.argv[1:], "--dataset=random"], Options)
+options, _ = settings.read([*sys.argv[1:], "--dataset=random"], Options)
 launched = {}
 for name in ("nanomega", "checkpointed", "resident"):
-    turns = step._turns(o, name)
+    turns = step.take_turns(options, name)
     next(turns)  # compiles
     before = counter("matrix_flop")
     next(turns)

@@ -17,13 +17,15 @@ from null_gpu import counter
 from torch._inductor import config
 from torch.utils._python_dispatch import TorchDispatchMode
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from tracing import tensor_bytes, tensors_in
 
 import cpu_adam
 import model
 import stream
 import train
-from benchmarks.memory import tensor_bytes, tensors_in
 from engine import runner, state
 from engine.activations import Waiting
 from engine.device import Device

@@ -7,10 +7,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import published
 import pytest
 from helpers import ROOT, finish, flags, start
 
-from benchmarks import published
 from configure import settings
 from data import prepare
 

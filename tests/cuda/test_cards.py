@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
+import published
 import pytest
 from helpers import ROOT, finish, flags, log, start
 from runs_on_it import SMALL, conversations, faults, on_card, only, probe, succeed
 
-from benchmarks import published
 from data import prepare
 
 CARDS = {  # by the setting `machine`

@@ -2,19 +2,15 @@
 
 import contextlib
 import io
-import re
 import tempfile
-import warnings
-from collections import Counter
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from benchmarks import gradcheck
-from benchmarks.options import Options, derived
 from common.errors import Refusal
-from configure.settings import listed
+from configure import settings
 from engine.device import Device
 from runs.start import find_origin, open_engine, plan_run
 from stream import Batch
@@ -66,66 +62,48 @@ def tiny(kind: str, **changes: Any) -> Any:
         if sum(p.numel() for p in transformers.AutoModelForCausalLM.from_config(config).parameters()) > 5e7:
             raise ValueError("its config could not be made small")
     torch.manual_seed(0)
-    theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for name, t in theirs.state_dict().items():
+    hf_model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for name, t in hf_model.state_dict().items():
         t += 0.05 * torch.randn_like(t) if t.is_floating_point() and "inv_freq" not in name else 0
-    return theirs
+    return hf_model
 
 
-def _theirs(folder: str, tokens: torch.Tensor) -> tuple[float, float, bool]:
-    """The loss, the gradient's norm, and whether the model is a decoder with ordinary attention in every layer."""
+def _in_transformers(folder: str, tokens: torch.Tensor) -> tuple[float, float]:
+    """The loss and the gradient's norm."""
     import transformers
 
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    hf_model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     loss = F.cross_entropy(
-        theirs(input_ids=tokens[:, :-1], use_cache=False).logits.flatten(0, 1), tokens[:, 1:].flatten()
+        hf_model(input_ids=tokens[:, :-1], use_cache=False).logits.flatten(0, 1), tokens[:, 1:].flatten()
     )
     loss.backward()
-    modules = " ".join(type(module).__name__ for module in theirs.modules())
-    ordinary = "Attention" in modules and not re.search("Conv1d|Mamba|Rwkv|Lightning|Indexer", modules)
-    return loss.item(), torch.nn.utils.clip_grad_norm_(theirs.parameters(), torch.inf).item(), ordinary
+    return loss.item(), torch.nn.utils.clip_grad_norm_(hf_model.parameters(), torch.inf).item()
 
 
-def _ours(o: Options, folder: str, tokens: torch.Tensor) -> tuple[float, float]:
-    s = derived(o, f"--init_from={folder}", f"--block_size={_ROW}", "--batch_size=2", "--device=cpu", "--recompute=all")
+def _in_nanomega(folder: str, tokens: torch.Tensor) -> tuple[float, float]:
+    words = [f"--init_from={folder}", f"--block_size={_ROW}", "--batch_size=2", "--device=cpu", "--recompute=all"]
+    s, _ = settings.read(words)
     origin, device = find_origin(s, {}), Device()
     with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
         loss, gradients = gradcheck.streamed_gradients(engine, [Batch(tokens[:, :-1], tokens[:, 1:])], 2 * _ROW)
     return loss, float(torch.stack([gradient.norm() for gradient in gradients.values()]).norm())
 
 
-def verdict(o: Options, kind: str, **changes: Any) -> tuple[str, str, bool]:
-    """The word, its reason, and whether the model's attention is ordinary."""
+def verdict(kind: str, **changes: Any) -> tuple[str, str]:
+    """One of right, refused, WRONG and could not be built, with the reason."""
     tokens = torch.randint(2, 100, (2, _ROW + 1), generator=torch.Generator().manual_seed(1))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         try:
             tiny(kind, **changes).save_pretrained(folder)
-            *wanted, ordinary = _theirs(folder, tokens)
+            wanted = _in_transformers(folder, tokens)
         except Exception as error:  # transformers' own, with a config that it was not meant for
-            return "could not be built", " ".join(str(error).split())[:100], False
+            return "could not be built", " ".join(str(error).split())[:100]
         try:
-            got = _ours(o, folder, tokens)
+            got = _in_nanomega(folder, tokens)
         except Refusal as refusal:
-            return "refused", str(refusal).replace(f"{folder}/config.json: ", ""), ordinary
+            return "refused", str(refusal).replace(f"{folder}/config.json: ", "")
     if all(abs(a - b) <= 1e-4 * b for a, b in zip(got, wanted)):
-        return "right", "", ordinary
-    return "WRONG", f"the loss and the norm are {got}, and not {wanted}", ordinary
-
-
-def run(o: Options) -> dict[str, Any]:
-    import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    transformers.logging.set_verbosity_error()
-    warnings.simplefilter("ignore")
-    verdicts, of_ordinary = {}, Counter[str]()
-    for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if o.parts == "all" else listed(o.parts):
-        verdicts[kind], why, ordinary = verdict(o, kind)
-        of_ordinary[verdicts[kind]] += ordinary
-        print(f"{kind:28}{verdicts[kind]}{': ' * bool(why)}{why}", flush=True)
-    counts = ", ".join(f"{n} {word}" for word, n in Counter(verdicts.values()).most_common())
-    print(f"transformers {transformers.__version__}: {counts}")
-    print(f"of the {of_ordinary.total()} with ordinary attention, {of_ordinary['right']} are right")
-    if "WRONG" in verdicts.values():
-        raise Refusal("some models are wrong")
-    return verdicts
+        return "right", ""
+    return "WRONG", f"the loss and the norm are {got}, and not {wanted}"
