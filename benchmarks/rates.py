@@ -46,7 +46,12 @@ def _disk_seconds(folder: Path, nbytes: int) -> float:
     buffer = host_empty(nbytes, torch.uint8).random_().numpy().data
     with tempfile.TemporaryFile(dir=folder) as file:
         bypass_cache(file.fileno())
-        return _seconds(Device(), lambda: [move_bytes(io, file.fileno(), buffer, 0) for io in (os.pwritev, os.preadv)])
+
+        def write_and_read() -> None:
+            move_bytes(os.pwritev, file.fileno(), buffer, 0)
+            move_bytes(os.preadv, file.fileno(), buffer, 0)
+
+        return _seconds(Device(), write_and_read)
 
 
 def run(options: Options) -> dict[str, float]:
