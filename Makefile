@@ -36,9 +36,9 @@ full-check: .venv/requirements-dev.txt .venv-cuda-$(TORCH)/ready .venv-cuda-olde
 	.venv-cuda-$(TORCH)/bin/python $(ON_NULL_GPU) -m exhaustive
 	.venv-cuda-oldest/bin/python $(ON_NULL_GPU) -m "not oldest" --ignore=tests/cuda/test_values.py
 
-# It downloads nothing, so it uses .venv if that is there, and else the Python at hand.
+# It downloads nothing, so it uses .venv if that is there, and else the Python at hand. FLAGS go to pytest.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) bench.py gpu-check $(FLAGS)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -u -m pytest tests/gpu -v -s --tb=line --durations=5 $(FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

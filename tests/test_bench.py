@@ -2,26 +2,26 @@
 
 import json
 import math
-import os
-import time
 from pathlib import Path
 
 import helpers
+import parity
 import pytest
-from helpers import assert_near, batches_of, flags
+import real_runs
+import test_2_speed
+from helpers import ROOT, assert_near, batches_of, flags
+from published import SHAPES
 
 import bench
 import cpu_adam
 import model
-from benchmarks import baselines, gpu_check, isolate, parity, step
+import train
+from benchmarks import baselines, memory, step
 from benchmarks.isolate import Failed, isolated
 from benchmarks.reference import Resident
 from common import host as machine
 from common.errors import Refusal
-from configure import settings
 from engine.device import Device
-from engine.ranks import Ranks
-from runs.start import find_origin, plan_run
 
 TINY = flags(
     n_layer=2, n_embd=16, n_head=2, n_hidden=32, block_size=16, batch_size=2, rounds=1, device="cpu", threads=1
@@ -35,7 +35,7 @@ def figures(*words):
 
 @pytest.mark.slow
 def test_the_step_beside_baselines_with_its_timeline():
-    words = ["--baselines=checkpointed,serial", "--trace=trace.json", "--plot=timeline.png"]
+    words = ["--baselines=checkpointed,recomputed", "--trace=trace.json", "--plot=timeline.png"]
     results = figures(*TINY, *words)["results"]
     per_token = 6 * (2 * (4 * 16 * 16 + 3 * 16 * 32) + 256 * 16) + 2 * 6 * 16 * 16
     assert [(r["tokens"], r["flops"], r["mfu"]) for r in results.values()] == [(32, 32 * per_token, None)] * 3
@@ -45,20 +45,32 @@ def test_the_step_beside_baselines_with_its_timeline():
 
 def test_a_baseline_that_cannot_fit_is_reported():
     huge = bench.settings.read([*TINY, "--n_embd=65536", "--n_layer=999"], bench.Options)[0]
-    assert "out of memory" in step.race({"resident": (huge, "resident")}, 1)["resident"]["failed"]
+    assert "out of memory" in step.race(huge, ["resident"])["resident"]["failed"]
     with pytest.raises(Failed, match="out of memory"):
         isolated(bytearray, 2**62)
 
 
-def test_only_known_cards_get_an_mfu():
-    names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA H200 NVL", "NVIDIA GH200 480GB", "Tesla T4")
-    assert [step.peak_tflops(name, "bfloat16") for name in names] == [989, 756, 835, 989, None]
-    assert step.peak_tflops(names[0], "float32") is None
-
-
-def test_adam_and_disk_report_their_figures():
+def test_adam_reports_its_figures():
     assert figures("adam", "--size=1e5", "--rounds=1").keys() == {"ours", "torch_fused", "memory_limit"}
-    assert all(figures("disk", *TINY)[name]["share"] > 0 for name in ("save", "load", "resume", "state_dir"))
+
+
+def test_the_rates_are_printed_as_flags_for_predict(capsys):
+    figures("rates", "--device=cpu", "--size=1e5", "--rounds=1", "--threads=1")
+    own_rates = capsys.readouterr().out.split("CONFIG")[1].split()
+    assert any(flag.startswith("--disk_gbs=") for flag in own_rates)
+    assert figures("predict", "configure/gpt124m.py", *own_rates)["rates"]["tflops"] < 10
+
+
+@pytest.mark.parametrize("words", ["sweep", "data --size=1e6", "--rounds 1 gpu-check"])
+def test_an_unknown_mode_is_refused_with_those_that_exist(words, monkeypatch):
+    monkeypatch.chdir(ROOT)  # Here data is a folder.
+    with pytest.raises(Refusal, match="the modes are adam, memory, rates, predict, calibration, gradcheck"):
+        bench.main(words.split())
+
+
+def test_an_unknown_baseline_is_refused_with_those_that_exist():
+    with pytest.raises(Refusal, match="unknown baseline serial; there are resident, checkpointed"):
+        bench.main([*TINY, "--baselines=serial"])
 
 
 @pytest.mark.parametrize("words", ["gpt120b.py", "gpt14b.py", "gpt14b.py --clip_mode=running"])
@@ -95,42 +107,6 @@ def test_a_baseline_with_a_chunked_head_and_checkpointing_has_the_plain_gradient
     assert_near(*({name: p.grad for name, p in t.weights.items()} for t in (tuned, oracle)), 2e-6)
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
-def test_the_gpu_check_in_its_small_form(monkeypatch):
-    """Without the two parts that compile: tests/test_compiled.py has those. Time limits are lifted, for a busy CPU."""
-    monkeypatch.setattr(gpu_check, "_SECONDS", 3600)
-    parts = [name for name in gpu_check._PARTS if name not in ("compiled", "wide")]
-    assert figures("gpu-check", "--device=cpu", f"--parts={','.join(parts)}") == dict.fromkeys(parts, "ok")
-    report = Path("gpu-check.md").read_text()
-    assert "says nothing about CUDA" in report and report.count("of their movement") >= 10
-    own_rates = report.split("CONFIG")[1].splitlines()[0].split()
-    assert figures("predict", "configure/gpt124m.py", *own_rates)["rates"]["tflops"] < 10
-
-
-def test_the_gpu_check_times_the_decoding_of_both_packed_forms():
-    assert figures("gpu-check", "--device=cpu", "--parts=decoding") == {"decoding": "ok"}
-    assert Path("gpu-check.md").read_text().count("ms a block") == 2
-
-
-def test_the_gpu_check_names_its_parts_and_hands_them_the_machine():
-    with pytest.raises(Refusal, match="did you mean parity"):
-        bench.main(["gpu-check", "--parts=party"])
-    with pytest.raises(Refusal, match="did not pass: plan;"):
-        bench.main(["gpu-check", "--device=cpu", "--parts=plan", "--host_memory_gb=0.1"])
-    assert "of host memory" in Path("gpu-check.md").read_text()
-    assert parity.small(bench.Options(device="cpu", threads=7)).threads == 7
-
-
-@pytest.mark.slow
-def test_a_part_that_times_out_leaves_no_process_behind():
-    with pytest.raises(Failed, match="no result"):
-        isolated(os.system, "setsid sh -c 'echo $$ > pid; exec sleep 600' & sleep 600", seconds=8)
-    state = Path("/proc", Path("pid").read_text().strip(), "stat")
-    time.sleep(0.2)
-    assert not state.exists() or state.read_text().split()[2] == "Z"
-
-
 def test_peaks_are_read_where_proc_has_less(tmp_path, monkeypatch):
     """As under gVisor."""
     monkeypatch.setattr(machine, "_ROOT", tmp_path)
@@ -138,63 +114,70 @@ def test_peaks_are_read_where_proc_has_less(tmp_path, monkeypatch):
     def without_clear_refs(path, *mode):
         return open(path.replace("clear_", "no/"), *mode)
 
-    monkeypatch.setattr(isolate, "open", without_clear_refs, raising=False)
-    assert machine.peak_memory() > 0.9 * isolate.reset_peak() > 0
+    monkeypatch.setattr(memory, "open", without_clear_refs, raising=False)
+    assert machine.peak_memory() > 0.9 * memory.reset_peak() > 0
 
 
-@pytest.mark.slow
-def test_the_gpu_check_goes_on_after_a_failed_part(monkeypatch):
-    monkeypatch.setattr(gpu_check, "_PARTS", {"broken": len, "sound": str})
-    with pytest.raises(Refusal, match="did not pass: broken;"):
-        bench.main(["gpu-check", "--device=cpu"])
-    assert "## sound: ok" in Path("gpu-check.md").read_text()
+def test_the_readme_has_todays_table_of_machines():
+    """The flags are those that docs/performance.md gives."""
+    readme = (ROOT / "README.md").read_text()
+    usual = "--random_init --block_size=2048 --step_tokens=32768 --clip_mode=running --batch_size=2"
+    machines = ["RTX4090 --host_memory_gb=64", "RTX4090 --host_memory_gb=128", "SPARK", "H200 --host_memory_gb=1500"]
+    jobs = {
+        "Llama 3.2 3B, in full": "llama-3.2-3b",
+        "Llama 3.1 8B, in full": "llama-3.1-8b",
+        "Qwen3-30B-A3B-FP8, adapters": "qwen3-30b-a3b-fp8 --lora_rank=16",
+        "gpt-oss-120b, adapters": "gpt-oss-120b --lora_rank=16",
+        "Llama 3.1 70B, in full": "llama-3.1-70b",
+        "gpt-oss-120b, in full": "gpt-oss-120b --step_tokens=327680",
+    }
+
+    def cell(job, machine):
+        model, *more = job.split()
+        more += ["--batch_size=16"] if more and "H200" in machine else []
+        try:
+            predicted = figures(
+                "predict", f"--init_from={SHAPES / model}", *f"{usual} --machine={machine}".split(), *more
+            )
+        except Refusal as refusal:
+            assert "does not fit" in str(refusal)
+            return "no"
+        two_digits = float(f"{predicted['tokens'] / predicted['seconds']:.2g}")
+        return f"{two_digits:,.0f}"
+
+    for title, job in jobs.items():
+        assert f"| {title} | {' | '.join(cell(job, machine) for machine in machines)} |" in readme
 
 
-def test_a_second_call_of_the_gpu_check_goes_on_from_the_first(monkeypatch, capsys):
-    ran = []
-
-    def one_a_call(o, deadline, name):
-        ran.append(name)
-        return gpu_check._Outcome("ok" if len(ran) == 1 else gpu_check._NOT_YET, "")
-
-    def call():
-        ran.clear()
-        return figures("gpu-check", "--device=cpu"), list(ran)
-
-    monkeypatch.setattr(gpu_check, "_PARTS", {"first": str, "second": str})
-    monkeypatch.setattr(gpu_check, "_attempt", one_a_call)
-    assert call() == ({"first": "ok", "second": "still to run"}, ["first", "second"])
-    assert "goes on with: second" in capsys.readouterr().out
-    assert call() == ({"first": "ok", "second": "ok"}, ["second"])
-    assert Path("gpu-check.md").read_text().count(": ok") == 2
-    assert call()[1] == ["first", "second"]  # all had passed
-    monkeypatch.setattr(gpu_check.torch, "__version__", "9.9")
-    assert call()[1] == ["first", "second"]
-
-
-@pytest.mark.parametrize(("gpu", "host"), [(24, 30), (24, 500), (32, 60), (80, 128), (141, 128)])
-def test_the_large_parts_of_the_gpu_check_fit_the_machines_that_people_have(gpu, host, monkeypatch):
-    planned = []
-
-    def only_plan(s, *_):
-        planned.append(plan_run(s, find_origin(s, {}), Ranks(), show=False))  # it refuses what does not fit
-        raise StopIteration
-
-    for module in (gpu_check, parity):
-        monkeypatch.setattr(module, "derived", lambda _, *words: settings.read([*machine_of, *words], bench.Options)[0])
-    for module, name in ((step, "run"), (gpu_check.memory, "measure"), (parity, "_gradients")):
-        monkeypatch.setattr(module, name, only_plan)
-    machine_of = flags(dry_run=True, gpu_memory_gb=gpu - 1, host_memory_gb=host)
-    parts = ("wide", "plan", "throughput", "gpt-oss-speed", "qwen3.5-speed", "resident")
-    for name in parts:
-        with pytest.raises(StopIteration):
-            gpu_check._PARTS[name](settings.read(machine_of, bench.Options)[0])
-    assert len(planned) == len(parts)
+@pytest.mark.parametrize(("gpu_gb", "ram_gb"), [(23, 30), (75, 115), (140, 115)])
+def test_the_timed_runs_of_the_gpu_check_fit_the_machines_that_people_have(gpu_gb, ram_gb):
+    for words in test_2_speed.RUNS.values():
+        smaller = test_2_speed.ON_A_DESKTOP if gpu_gb < 75 else []
+        train.main([*words, *smaller, *flags(dry_run=True, gpu_memory_gb=gpu_gb, host_memory_gb=ram_gb)])
 
 
 def test_the_limit_in_bfloat16_follows_plain_pytorch_and_catches_a_wrong_update(monkeypatch):
-    s = parity.small(bench.Options(device="cpu", threads=1), "--dtype=bfloat16", "--n_layer=2")
-    assert parity._five_steps(s)
-    monkeypatch.setattr(cpu_adam, "update", lambda state, g, scale, o, n, usual=cpu_adam.update: usual(
-        state, g, scale, o._replace(lr=1.5 * o.lr), n))  # fmt: skip
-    assert not parity._five_steps(s)
+    def too_large(state, grad, scale, adamw, threads, update=cpu_adam.update):
+        update(state, grad, scale, adamw._replace(lr=1.5 * adamw.lr), threads)
+
+    config = parity.small("--device=cpu", "--dtype=bfloat16", "--n_layer=2", "--n_embd=32")
+    assert parity.five_steps_agree(config)
+    monkeypatch.setattr(cpu_adam, "update", too_large)
+    assert not parity.five_steps_agree(config)
+
+
+WRONG_BACKWARD = """
+import sys, torch.nn.functional as F, train
+attention = F.scaled_dot_product_attention
+F.scaled_dot_product_attention = lambda q, *rest, **options: attention(q + (q.detach() - q) / 4, *rest, **options)
+train.main(sys.argv[1:])
+"""
+
+
+@pytest.mark.slow
+def test_the_comparison_with_the_cpu_catches_a_gradient_that_is_a_quarter_too_small(tmp_path, monkeypatch):
+    """Only the queries' gradient is wrong, which neither the loss nor the norm shows."""
+    monkeypatch.setattr(real_runs, "TESTED", ["--device=cpu", "--dtype=bfloat16"])
+    Path("faulty.py").write_text(WRONG_BACKWARD)
+    with pytest.raises(AssertionError, match="over their limits.*q_proj"):
+        real_runs.compare("documents", tmp_path, script="faulty.py")

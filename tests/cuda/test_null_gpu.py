@@ -1,16 +1,17 @@
 """The real CUDA path, on the null GPU. `make cuda-check` runs these; each run is a process of its own."""
 
 import json
+import os
 from itertools import pairwise
 from pathlib import Path
 
+import published
 import pytest
 import torch
 import transformers
-from helpers import ROOT, TEXT, flags, log
-from runs_on_it import SMALL, conversations, faults, fork, on_card, only, probe, stand_in, succeed
+from helpers import ROOT, TEXT, finish, flags, log, start
+from runs_on_it import SMALL, conversations, faults, fork, only, probe, stand_in, succeed
 
-from benchmarks import published
 from data import prepare
 
 CARDS = {  # every config for a GPU, and the GB of the card that it names
@@ -186,11 +187,17 @@ def test_the_checkpointed_baseline_launches_no_more_products_than_we_do():
 
 @pytest.mark.exhaustive
 def test_the_gpu_check_gets_as_far_as_its_values():
-    """No value is right here, so a part about values must fail on just that, and any other must pass."""
-    words = ["gpu-check", "--parts=parity,scaling,wide,rates", "--threads=1"]
-    code, out, _ = on_card("bench.py", *words, gb=24, sm=89)
-    assert code == 1 and out.count("Refusal: the errors are over their limits") == 3, out
-    assert "## rates: ok" in out and "--gpu_memory_gb=24" in out
+    """No value is right here, so a test of values must fail on just that, and any other must pass."""
+    chosen = "eager or scaling or wide or train-documents or rates or three_layers"
+    pytest_flags = ["-s", "--tb=no", "-p", "no:cacheprovider", f"--basetemp={Path('temp').absolute()}", "-k", chosen]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
+    environment |= {"NULL_GPU_GB": "24", "NULL_GPU_SM": "89"}
+    code, out, _ = finish(start("tests/gpu", *pytest_flags, launcher=["-m", "pytest"], env=environment), seconds=1500)
+    print(out)
+    reports = out.partition("short test summary")[0].split("\n== ")[1:]
+    assert code == 1 and "4 failed, 2 passed" in out
+    assert len(reports) == 4 and all("the errors are over their limits" in report for report in reports)
+    assert "--gpu_memory_gb=24" in out and "GPU memory: peak" in out
 
 
 ATTENTION = "y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))"

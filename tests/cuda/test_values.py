@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
+import published
 import pytest
 from helpers import ROOT, TEXT, flags, log, run
 from runs_on_it import fork, on_card, only, succeed
 
 import train
-from benchmarks import published
 from data import prepare
 
 ROUNDING = 2**-8  # of one operation in bfloat16
@@ -122,6 +122,8 @@ def test_the_self_check_names_a_planted_wrong_kernel(kernel):
 
 
 @pytest.mark.exhaustive
-def test_the_gpu_check_passes_on_a_healthy_card_of_24_gb():
-    words = ["gpu-check", "--parts=parity,scaling", "--threads=1"]
-    assert succeed("tests/cuda/values.py", ROOT / "bench.py", *words, gb=24, sm=89).count(": ok") == 2
+@pytest.mark.parametrize("case", ["eager", "scaling"])
+def test_the_gpu_check_passes_on_a_healthy_card_of_24_gb(case, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'tests'}:{ROOT / 'tests/gpu'}")
+    out = succeed("tests/cuda/values.py", ROOT / "tests/gpu/parity.py", case, "--gpu_memory_gb=3", gb=24, sm=89)
+    assert "of their movement" in out

@@ -1,226 +1,194 @@
-"""The parts of the GPU check that are about values: the engine beside the resident model, on the real kernels."""
+"""Compares the engine with the resident model on the same device, under random delays:  parity.py CASE [FLAGS]"""
 
 import contextlib
-import json
 import random
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import published
 import torch
+from machine import DEVICE, LARGE, ON_GPU, WIDTH, tensor_errors
 
 import model
-from benchmarks import published
-from benchmarks.gradcheck import _relative_errors, streamed_gradients
-from benchmarks.options import Options, derived
+from benchmarks.gradcheck import streamed_gradients
 from benchmarks.reference import Resident, tensors
 from common import host
-from common.errors import Refusal
+from configure import settings
 from cpu_adam import AdamW
 from engine.device import Device
 from runs.start import find_origin, open_engine, plan_run
-from stream import Batch, Engine
+from stream import Batch
 
-# Two key heads that two query heads share each, with biases: the kernels that a Qwen2 takes.
-SMALL = ["--n_layer=4", "--n_embd=256", "--n_head=4", "--n_kv_head=2", "--qkv_bias", "--block_size=64"]
-SMALL += ["--batch_size=2", "--gradient_accumulation_steps=2", "--compile=False"]
-_NARROW = ["--n_embd=32"]  # for the CPU, where bfloat16 is slow
-_EVEN = [(2, 64), (2, 64)]
-_RAGGED = [(3, 24), (2, 56), (5, 8)]
-_FLOAT32_LIMITS = 1e-4, 1e-3  # of the loss and the norm, and of the weights
-# In bfloat16 the limit is a multiple of what rounding costs plain PyTorch in the same run, beside float32. Two
-# results that are each that far from the truth are 1.4 times as far from each other.
-_TIMES_PLAIN = 3
-_ROUNDING = 2**-8  # is added, as plain PyTorch may be near by luck
-_MOST_PLAIN = 0.5  # beyond this, plain PyTorch's own kernels are wrong
+# Two key heads that two query heads share each, with biases, take the kernels that a Qwen2 takes.
+SMALL = ["--n_layer=4", f"--n_embd={WIDTH}", "--n_head=4", "--n_kv_head=2", "--qkv_bias", "--block_size=64"]
+SMALL += ["--batch_size=2", "--gradient_accumulation_steps=2", "--compile=False", "--threads=1", f"--device={DEVICE}"]
+EVEN = [(2, 64), (2, 64)]  # These are the shapes of a step's micro-batches.
+RAGGED = [(3, 24), (2, 56), (5, 8)]
+FLOAT32_LIMITS = 1e-4, 1e-3  # The first is for the loss and the norm, and the second for the weights.
+OVER = "the errors are over their limits"
+machine_flags = []  # These come from the command line, and go to every run.
 
 
-class _Jittery(Device):
+class Jittery(Device):
     """Holds each job's stream up for a few milliseconds. A tiny model would otherwise win every race."""
 
     @contextlib.contextmanager
-    def span(self, lane: str, job: str, unit: str) -> Iterator[None]:
+    def span(self, lane, job, unit):
         seconds = random.choice((0, 0.001, 0.005))
         if self.cuda and lane != "adam":
-            self.cuda._sleep(int(seconds * 1.5e9))  # in clock cycles
+            self.cuda._sleep(int(seconds * 1.5e9))  # It counts clock cycles.
         else:
             time.sleep(seconds)
         yield
 
 
-def small(o: Options, *words: str) -> Options:
-    return derived(o, *SMALL, *([] if o.on_gpu else _NARROW), *words)
+def small(*flags):
+    return settings.read([*SMALL, *flags, *machine_flags])[0]
 
 
-def _on_a_desktop(o: Options) -> bool:
-    """Whether the large parts must take their smaller sizes."""
-    if not o.on_gpu:
-        return False
-    on_device = o.gpu_memory_gb or torch.cuda.get_device_properties(o.device).total_memory / 1e9
-    return on_device < 70 or (o.host_memory_gb or host.free_memory() / 1e9) < 125
+@contextlib.contextmanager
+def opened(config, device_class=Device, ragged=False, **placement):
+    """Yields the engine and its model. `placement` overrides the plan's choices."""
+    origin = replace(find_origin(config, {}), ragged=ragged)
+    device = device_class(config.device, config.torch_dtype)
+    plan = replace(plan_run(config, origin, device.ranks, show=False), **placement)
+    with open_engine(config, origin, plan, device) as engine:
+        yield engine, origin.shape
 
 
-def _batches(shapes: list[tuple[int, int]], seed: int) -> tuple[list[Batch], int]:
+def batches(shapes, seed):
     generator = torch.Generator().manual_seed(seed)
     pairs = [torch.randint(256, (2, *shape), generator=generator) for shape in shapes]
     return [Batch(x, y, i) for i, (x, y) in enumerate(pairs)], sum(y.numel() for _, y in pairs)
 
 
-def _graphs() -> int:
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+def bfloat16_limit(plain_error):
+    """Three times what rounding costs plain PyTorch in the same run, beside float32.
+
+    Two results that are each that far from the truth are 1.4 times as far from each other. One rounding is added, as
+    plain PyTorch may be near by luck. Beyond an error of 0.5, its own kernels are wrong.
+    """
+    return 3 * plain_error + 2**-8 if plain_error < 0.5 else 0
 
 
-def _distance(a: model.Weights, b: model.Weights) -> float:
-    return max(torch.cat([(a[name] - b[name]).flatten() for name in b]).norm().item(), 1e-30)
+def five_steps_agree(config, spill=0, ragged=False):
+    """Whether the engine agrees with the resident model, which is never compiled."""
 
+    def five_steps(trainer):
+        adamw = AdamW(1e-3, weight_decay=0.1)
+        return np.array([trainer.step(*batches(RAGGED if ragged else EVEN, key), adamw, key) for key in range(5)])
 
-def _five_steps_of(trainer: Engine | Resident, ragged: bool) -> np.ndarray:
-    """The losses and the norms."""
-    shapes = _RAGGED if ragged else _EVEN
-    return np.array([trainer.step(*_batches(shapes, key), AdamW(1e-3, weight_decay=0.1), key) for key in range(5)])
+    def plain(units, dtype):
+        resident = Resident(units, start, Device(config.device, dtype), config.grad_clip)
+        return five_steps(resident), {name: weight.detach().cpu() for name, weight in resident.weights.items()}
 
+    def distance(a, b):
+        return max(torch.cat([(a[name] - b[name]).flatten() for name in b]).norm().item(), 1e-30)
 
-def _plain_steps(
-    s: Options, units: list[model.Unit], start: model.Weights, dtype: torch.dtype, ragged: bool
-) -> tuple[np.ndarray, model.Weights]:
-    resident = Resident(units, start, Device(str(s.device), dtype), s.grad_clip)
-    return _five_steps_of(resident, ragged), {name: t.detach().cpu() for name, t in resident.weights.items()}
+    def errors_between(got, wanted):
+        """The error of the losses and norms, and that of the weights over how far they have moved."""
+        return float(np.abs(got[0] / wanted[0] - 1).max()), distance(got[1], wanted[1]) / distance(start, wanted[1])
 
-
-def _errors(got: tuple, wanted: tuple, start: model.Weights) -> tuple[float, float]:
-    """Of the losses and norms, and of the weights against how far they have moved."""
-    return float(np.abs(got[0] / wanted[0] - 1).max()), _distance(got[1], wanted[1]) / _distance(start, wanted[1])
-
-
-def _limit(plain_error: float) -> float:
-    return _TIMES_PLAIN * plain_error + _ROUNDING if plain_error < _MOST_PLAIN else 0
-
-
-def _five_steps(s: Options, spill: int = 0, ragged: bool = False) -> bool:
-    """Whether they agree with the resident model, which is never compiled."""
-    origin = replace(find_origin(s, {}), ragged=ragged)
-    device = _Jittery(str(s.device), s.torch_dtype)
-    plan = replace(plan_run(s, origin, device.ranks, show=False), spill=spill, keep=1)  # the others are recomputed
-    with open_engine(s, origin, plan, device) as engine:
-        start, figures = tensors(engine.states), _five_steps_of(engine, ragged)
+    with opened(config, Jittery, ragged, spill=spill, keep=1) as (engine, gpt):  # The other blocks are recomputed.
+        start = tensors(engine.states)
+        losses_and_norms = five_steps(engine)
         engine.drain()
-        ours = figures, tensors(engine.states)
-    errors = _errors(ours, _plain_steps(s, engine.units, start, s.torch_dtype, ragged), start)
-    limits: Sequence[float] = _FLOAT32_LIMITS
-    if s.dtype == "bfloat16":
-        units = model.units(replace(origin.shape, dropout=0.0))  # each dtype may draw masks of its own
-        narrow, wide = (_plain_steps(s, units, start, dtype, ragged) for dtype in (torch.bfloat16, torch.float32))
-        limits = [_limit(error) for error in _errors(narrow, wide, start)]
+        streamed = losses_and_norms, tensors(engine.states)
+    errors = errors_between(streamed, plain(engine.units, config.torch_dtype))
+    limits = FLOAT32_LIMITS
+    if config.dtype == "bfloat16":
+        units = model.units(replace(gpt, dropout=0.0))  # Each dtype may draw masks of its own.
+        rounding = errors_between(plain(units, torch.bfloat16), plain(units, torch.float32))
+        limits = [bfloat16_limit(error) for error in rounding]
     print(
-        f"{s.dtype}, {s.clip_mode} clip, compile={s.compile}, ragged={ragged}, spill={spill}, "
-        f"tile={origin.shape.tile}, state_dir={bool(s.state_dir)}: loss and norm off by {errors[0]:.1e} "
+        f"{config.dtype}, {config.clip_mode} clip, spill={spill}: loss and norm off by {errors[0]:.1e} "
         f"(limit {limits[0]:.1e}), weights by {errors[1]:.1e} of their movement (limit {limits[1]:.1e})"
     )
     return all(error < limit for error, limit in zip(errors, limits))
 
 
-def _require(*agreements: bool) -> None:
-    if not all(agreements):
-        raise Refusal("the errors are over their limits")
+def gradients(config):
+    with opened(config) as (engine, _):
+        loss, found = streamed_gradients(engine, *batches([(config.batch_size, config.block_size)] * 2, 0))
+    torch.cuda.empty_cache()  # Other cases share the GPU.
+    assert any(gradient.any() for gradient in found.values()), f"{OVER}: every gradient is zero, or none is finite"
+    return found | {"the loss": torch.tensor(loss)}
 
 
-def eager(o: Options) -> None:
+def assert_same_gradients(config):
+    """Compares with eager float32. Eager arithmetic in the config's own dtype gives the limits."""
+    eager = replace(config, compile=False)
+    wanted = gradients(replace(eager, dtype="float32"))
+    errors = tensor_errors(gradients(config), wanted)
+    eager_errors = tensor_errors(gradients(eager), wanted)
+    print(
+        f"{config.dtype} gradients with compile={config.compile} are off by at most {np.max([*errors.values()]):.1e}, "
+        f"and eager ones by {np.max([*eager_errors.values()]):.1e}"
+    )
+    wrong = [name for name, error in errors.items() if not error < bfloat16_limit(eager_errors[name])]
+    assert not wrong, f"{OVER} in {', '.join(wrong)}"
+
+
+def eager():
     """The running clip is exact while it does not act, so its limit is high."""
     clips = (["--grad_clip=0.5"], ["--clip_mode=running", "--grad_clip=1000", "--tie_embeddings"])
     cases = [[f"--dtype={dtype}", *clip] for dtype in ("float32", "bfloat16") for clip in clips]
-    _require(*(_five_steps(small(o, "--dropout=0.1", *case)) for case in cases))
+    assert all([five_steps_agree(small("--dropout=0.1", *case)) for case in cases]), OVER
 
 
-def scaling(o: Options) -> None:
-    agreements = [_five_steps(small(o, "--tile_size=16"), spill=2)]
+def scaling():
+    """Tiles with spilled inputs, and then the optimizer's state on disk."""
+    agreements = [five_steps_agree(small("--tile_size=16"), spill=2)]
     if host.file_system(Path()) in host.RAM_BACKED:
         print("state_dir was not checked, as this folder is in RAM")
     else:
-        with tempfile.TemporaryDirectory(dir=".") as folder:
-            agreements.append(_five_steps(small(o, "--grad_clip=0", f"--state_dir={folder}")))
-    _require(*agreements)
+        agreements.append(five_steps_agree(small("--grad_clip=0", "--state_dir=state")))
+    assert all(agreements), OVER
 
 
-def compiled(o: Options) -> None:
-    """Rows of varied length, as conversations have, through one graph for each template and direction."""
-    _require(_five_steps(small(o, "--compile=True", "--dropout=0.1", "--qk_norm"), ragged=True))
-    print(f"{_graphs()} graphs were compiled")
-    if not _graphs():
-        raise Refusal("nothing was compiled; is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?")
+def compiled():
+    """Sequences of varied length, as conversations have, go through one graph for each template and direction."""
+    assert five_steps_agree(small(f"--compile={ON_GPU}", "--dropout=0.1", "--qk_norm"), ragged=True), OVER
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    print(f"{graphs} graphs were compiled")
+    assert graphs or not ON_GPU, "nothing was compiled; is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?"
 
 
-def _family(name: str, o: Options) -> None:
-    """Each dtype beside the resident model; then compiled bfloat16 beside eager float32.
-
-    The resident model shares the kernels of its dtype, and float32 takes none of bfloat16's. Every expert is chosen
-    there, so that rounding cannot change the routing.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = published.tiny(name, 256 if o.on_gpu else 32)
-        experts = ["--router_loss=0.1"] if "num_experts_per_tok" in sizes else []
-        routed = [*published.stand_in(name, Path(folder, "routed"), **sizes), *experts]
-        sizes |= {"num_experts_per_tok": published.TINY_EXPERTS} if experts else {}
-        unrouted = [*published.stand_in(name, Path(folder, "unrouted"), **sizes), *experts]
-        _require(_five_steps(small(o, *routed, "--dtype=float32")), _five_steps(small(o, *routed, "--dtype=bfloat16")))
-        long_rows = ["--block_size=256", "--recompute=all"]
-        _same_gradients(small(o, *unrouted, *long_rows, "--dtype=bfloat16", f"--compile={o.on_gpu}"))
-
-
-def family(name: str) -> Callable[[Options], None]:
-    return partial(_family, name)
-
-
-def wide(o: Options) -> None:
+def wide():
     """One block of gpt7b.py. At this size, other kernels are chosen than for a tiny model."""
-    words = ["configure/gpt7b.py", "--n_layer=1", "--vocab_size=32000", "--gradient_accumulation_steps=2"]
-    words += ["--batch_size=4"] * _on_a_desktop(o)
-    _same_gradients(replace(derived(o, *words) if o.on_gpu else small(o, "--n_layer=1"), compile=True))
+    flags = ["configure/gpt7b.py", "--n_layer=1", "--vocab_size=32000", "--gradient_accumulation_steps=2"]
+    flags += [f"--batch_size={16 if LARGE else 4}", "--threads=4", *machine_flags]
+    assert_same_gradients(settings.read(flags)[0] if ON_GPU else small("--n_layer=1", "--dtype=bfloat16"))
 
 
-def _gradients(s: Options) -> model.Weights:
-    origin, device = find_origin(s, {}), Device(str(s.device), s.torch_dtype)
-    with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
-        loss, gradients = streamed_gradients(engine, *_batches([(s.batch_size, s.block_size)] * 2, 0))
-    if not any(gradient.any() for gradient in gradients.values()):
-        raise Refusal("the errors are over their limits: every gradient is zero, or none is finite")
-    return gradients | {"the loss": torch.tensor(loss)}
+def family(name):
+    """Each dtype beside the resident model, and then compiled bfloat16 beside eager float32.
+
+    The resident model shares the kernels of its dtype, and float32 takes none of bfloat16's. In the second comparison
+    every expert is chosen, so that rounding cannot change the routing.
+    """
+    sizes = published.tiny(name, WIDTH)
+    routed = [*published.stand_in(name, Path("routed"), **sizes), "--router_loss=0.1"]
+    assert all([five_steps_agree(small(*routed, f"--dtype={dtype}")) for dtype in ("float32", "bfloat16")]), OVER
+    sizes["num_experts_per_tok"] = published.TINY_EXPERTS
+    unrouted = [*published.stand_in(name, Path("unrouted"), **sizes), "--router_loss=0.1", "--dtype=bfloat16"]
+    assert_same_gradients(small(*unrouted, "--block_size=256", "--recompute=all", f"--compile={ON_GPU}"))
 
 
-def _same_gradients(tuned: Options) -> None:
-    """Beside eager float32, with eager arithmetic in the same dtype for the limits."""
-    plain = replace(tuned, compile=False)
-    wanted = _gradients(replace(plain, dtype="float32"))
-    ours, theirs = (_relative_errors(_gradients(s), wanted) for s in (tuned, plain))
-    print(
-        f"{tuned.dtype} gradients with compile={tuned.compile} are off by at most {np.max([*ours.values()]):.1e}, "
-        f"and eager ones by {np.max([*theirs.values()]):.1e}"
-    )
-    if wrong := [name for name, error in ours.items() if not error < _limit(theirs[name])]:
-        raise Refusal(f"the errors are over their limits in {', '.join(wrong)}")
+CASES = {
+    "eager": eager,
+    "scaling": scaling,
+    "compiled": compiled,
+    "wide": wide,
+    "gpt_oss": partial(family, "openai/gpt-oss-120b"),
+    "qwen3_moe": partial(family, "Qwen/Qwen3-30B-A3B"),
+    "qwen3_5_moe": partial(family, "Qwen/Qwen3.5-122B-A10B"),
+}
 
-
-def ranks(o: Options) -> None:
-    """Two ranks against one: on two GPUs if there are two, else on the CPU."""
-    where = "cuda" if o.on_gpu and torch.cuda.device_count() > 1 else "cpu"
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
-    losses = []
-    with tempfile.TemporaryDirectory() as folder:
-        np.random.default_rng(0).integers(256, size=4096, dtype=np.uint16).tofile(f"{folder}/train.bin")
-        words = [*SMALL, *_NARROW, f"--device={where}", "--dtype=float32", f"--dataset={folder}", f"--out_dir={folder}"]
-        words += ["--vocab_size=256", "--max_iters=4", "--eval_iters=0", "--save=False", "--threads=1"]
-        for launcher in ([], torchrun):
-            command = [sys.executable, *launcher, str(Path(__file__).parent.parent / "train.py"), *words]
-            ran = subprocess.run(command, capture_output=True, text=True)
-            if ran.returncode:
-                raise Refusal(ran.stderr[-600:])
-            losses.append([json.loads(line)["loss"] for line in Path(folder, "log.jsonl").read_text().splitlines()])
-    worst = np.abs(np.diff(losses, axis=0)).max()
-    print(f"2 ranks on {where}: losses off by {worst:.1e}")
-    if not worst < 1e-4:
-        raise Refusal("two ranks differ from one")
+if __name__ == "__main__":
+    machine_flags += sys.argv[2:]
+    CASES[sys.argv[1]]()
