@@ -26,7 +26,7 @@ from configure.settings import Settings, follow_device, for_run
 from data import tokenizer
 from data.chat import Chat
 from data.messages import tools_of
-from data.records import _template_args
+from data.records import parse_template_args
 from engine.device import Device
 from engine.ranks import Ranks
 from runs.start import Origin, open_engine, plan_run
@@ -83,7 +83,7 @@ def _prompt(o: Options, codec: Any) -> list[int]:
     if o.chat:
         system = [{"role": "system", "content": o.system}] if o.system else []
         tools = tools_of(Path(o.tools).read_text("utf-8-sig")) if o.tools else None
-        chat = Chat(codec, template_args=_template_args(o.template_args, "--template_args"))
+        chat = Chat(codec, template_args=parse_template_args(o.template_args, "--template_args"))
         return chat.prompt([*system, {"role": "user", "content": text}], tools, o.thinking)
     if unknown := [c for c in dict.fromkeys(text) if c.strip() and not codec.encode(c, add_special_tokens=False)]:
         raise Refusal(f"the model's tokenizer has no token for {unknown[0]!r}")

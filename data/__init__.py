@@ -1,1 +1,1 @@
-"""From a user's files to token files, and from token files to batches."""
+"""Turns a user's files into token files (prepare.py), and token files into batches (loader.py)."""

@@ -1,27 +1,27 @@
-"""A conversation's rows of tokens, and which of those are trained on.
+"""Turns a conversation into sequences of tokens, each with a loss mask.
 
 One rule decides. A reply's context is the template's generation prompt for the turns before it, and the trained
-tokens are all that the model must then write, through the token that ends its turn. Replies share a row where one's
-prompt begins with the row so far; where the template rewrites earlier turns, a new row begins, unless
-`one_row` asks for the earlier replies to stay as they were written.
+tokens are all that the model must then write, through the stop token. Replies share a sequence where one's prompt
+begins with the sequence so far. Where the template rewrites earlier turns, a new sequence begins, unless `one_row`
+asks for the earlier replies to stay as they were generated.
 """
 
 import contextlib
 import hashlib
 import re
 from collections.abc import Iterator
-from functools import lru_cache, reduce
-from itertools import islice, pairwise
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from common.errors import Refusal
 from data import accounting
-from data.template import CLOSE, MARK, OPEN, Messages, Template, Turn, inline_reasoning
-from data.tokenizer import backend, spelling_of_specials
+from data.template import CLOSE, MARK, OPEN, Message, Template, inline_reasoning, reasoning_of
+from data.tokenizer import Tokenizer, encode, special_token_pattern
 
-PLAIN = (  # for --chat_template=plain: needs no token that a base model lacks
+PLAIN = (  # --chat_template=plain needs no token that a base model lacks
     "{% if bos_token and bos_token != eos_token %}{{ bos_token }}{% endif %}"
     "{% if tools %}{{ 'Tools:\\n' + tools | tojson + '\\n\\n' }}{% endif %}"
     "{% for m in messages %}{{ m.role | capitalize + ':\\n' + m.content }}"
@@ -29,202 +29,227 @@ PLAIN = (  # for --chat_template=plain: needs no token that a base model lacks
     "{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
-SPELT_WARNING = "spell a special token, which stays text; --special_tokens=True reads it as that token"
+SPECIAL_TOKEN_WARNING = "spell a special token, which stays text; --special_tokens=True reads it as that token"
 _DATE_WARNING = (
     "have today's date in them, from the chat template, so another day gives other tokens; "
     """--template_args='{"today": "2026-01-31"}' fixes the day"""
 )
-_SPELT = "\ufdd2"  # inside a special token's spelling, it keeps that from being taken for the token
-_FEW = 16  # replies; with more, rendering all that precedes each would take quadratic time
+_ESCAPE = "\ufdd2"  # put inside a special token's spelling, this keeps the spelling text
+_FEW_REPLIES = 16  # with more, rendering the whole history for each would take quadratic time
 _ANCHOR = 48  # characters of context that decide how the text after them is tokenized
-_Row = list[str]  # context, reply, context, reply, ... and a last context, which may be empty
+_Texts = list[str]  # one sequence: context, reply, context, reply, ..., and a last context, which may be empty
 
 
 class Encoded(NamedTuple):
-    rows: list[tuple[np.ndarray, np.ndarray]]  # the ids, and 1 for each that is trained on
-    stops: set[int]  # the tokens that end its replies
+    sequences: list[tuple[np.ndarray, np.ndarray]]  # ids and loss mask
+    stop_ids: set[int]
     warnings: set[str]
 
 
 class Chat:
     """With `special_tokens`, a message that spells a special token means that token."""
 
-    def __init__(self, codec: Any, special_tokens: bool = False, template_args: dict[str, Any] | None = None) -> None:
-        if not codec.chat_template:
+    def __init__(self, tokenizer: Tokenizer, special_tokens: bool = False, template_args: dict | None = None) -> None:
+        if not tokenizer.chat_template:
             raise Refusal(
                 "the tokenizer has no chat template; use its chat model's tokenizer, or prepare the data with "
                 "--chat_template=plain (or the name of a model that has one, or a .jinja file)"
             )
-        special = spelling_of_specials(token.content for token in codec.added_tokens_decoder.values() if token.special)
+        special = special_token_pattern(tokenizer)
         if not special:
             raise Refusal("the tokenizer has no special token to end a turn with; use gpt2 or a model's tokenizer")
-        self._codec, self._special, self._specials_as_text = codec, special, not special_tokens
-        self._template = Template(codec, special)
+        self._tokenizer = tokenizer
+        self._special = special
+        self._escapes_specials = not special_tokens
+        self._template = Template(tokenizer, special)
         self._template.variables = self._template_args = template_args or {}
-        self._remembered_ids = lru_cache(1024)(self._ids)  # for the template's own words, which every record has
+        self._cached_ids = lru_cache(1024)(self._ids)  # every record repeats the template's own words
 
-    def prompt(self, messages: Messages, tools: list | None = None, thinking: bool | None = None) -> list[int]:
-        messages, tools = self._escaped([[self._template.native(message) for message in messages], tools])
-        return self._ids(self._template.render(messages, tools, True, thinking))
+    def prompt(self, messages: list[Message], tools: list | None = None, thinking: bool | None = None) -> list[int]:
+        messages, tools = self._escape([[self._template.place_reasoning(message) for message in messages], tools])
+        return self._ids(self._template.render(messages, tools, prompt=True, thinking=thinking))
 
-    def rows(
-        self, messages: Messages, tools: list | None = None, template_args: dict | None = None, one_row: bool = False
+    def encode(
+        self, messages: list[Message], tools: list | None = None, variables: dict | None = None, one_row: bool = False
     ) -> Encoded:
-        """A message may have `reasoning`, `tool_calls`, and `train` False if it is a reply that is only context."""
-        self._template.variables = self._template_args | self._escaped(template_args or {})
+        """A reply may have `reasoning`, `tool_calls`, and `train` False if it is only context."""
+        self._template.variables = self._template_args | self._escape(variables or {})
         try:
-            return self._rows(messages, tools, one_row)
+            return self._encode(messages, tools, one_row)
         except Refusal:
-            for concessions in ([_short_ids], [_no_words_beside_calls], [_short_ids, _no_words_beside_calls]):
-                changed = [reduce(lambda it, concede: concede(it), concessions, message) for message in messages]
+            for workarounds in ([_shorten_ids], [_drop_text_beside_calls], [_shorten_ids, _drop_text_beside_calls]):
+                changed = messages
+                for workaround in workarounds:
+                    changed = [workaround(message) for message in changed]
                 with contextlib.suppress(Refusal):
-                    encoded = self._rows(changed, tools, one_row) if changed != messages else None
-                    if encoded:
-                        return encoded._replace(warnings=encoded.warnings | {_CONCEDED[it] for it in concessions})
+                    if changed != messages:
+                        encoded = self._encode(changed, tools, one_row)
+                        encoded.warnings.update(_WORKAROUND_WARNINGS[workaround] for workaround in workarounds)
+                        return encoded
             raise
 
-    def _rows(self, messages: Messages, tools: list | None, one_row: bool) -> Encoded:
-        trained = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("train", True)]
-        given = [[self._template.native({k: v for k, v in m.items() if k != "train"}) for m in messages], tools]
-        messages, tools = self._escaped(given)
-        warnings = {SPELT_WARNING} if [messages, tools] != given else set()
-        for message in messages:
-            if (
-                message["role"] == "assistant"
-                and CLOSE in message["content"]
-                and not inline_reasoning(message["content"])
-            ):
-                warnings.add(f"have {CLOSE} within a line of a reply, where it is taken for text")
-                if CLOSE in self._template.source:  # which would cut the reply there
-                    message["content"] = message["content"].replace(CLOSE, CLOSE[0] + _SPELT + CLOSE[1:])
-        thinks = any(self._template.reasoning_of(messages[i]) for i in trained)
-        if thinks and self._template.variables.get("enable_thinking") is False:
-            self._template.variables = self._template.variables | {"enable_thinking": True}
+    def _encode(self, messages: list[Message], tools: list | None, one_row: bool) -> Encoded:
+        template = self._template
+        trained = [i for i, message in enumerate(messages) if is_trained(message)]
+        messages, tools, warnings = self._for_template(messages, tools)
+        if any(reasoning_of(messages[i]) for i in trained) and template.variables.get("enable_thinking") is False:
+            template.variables = template.variables | {"enable_thinking": True}
             warnings.add("have reasoning, and so are written with thinking on, although enable_thinking is false")
         if trained[:1] == [0]:
             warnings.add("begin with a reply, which is context only, as no prompt precedes it")
             trained = trained[1:]
-        rows = list(self._texts(messages, trained, tools, len(trained) <= _FEW, one_row))
-        if not rows:
+        if not trained:
             return Encoded([], set(), warnings)
-        warnings |= {_DATE_WARNING} if self._template._writes_the_date(messages[: trained[0]], tools) else set()
-        if trained[-1] + 1 < len(messages):
-            whole, so_far = self._template.render(messages, tools, False, None), "".join(rows[-1][:-1])
-            rows[-1][-1] = whole.removeprefix(so_far) if whole.startswith(so_far) else ""
-        replies, last_row = dict(zip(trained, (reply for row in rows for reply in row[1::2]))), "".join(rows[-1])
-        warnings.update(accounting.of_context(self._template, messages, tools, last_row))
+
+        sequences = list(self._render(messages, trained, tools, one_row, excerpts=len(trained) > _FEW_REPLIES))
+        last = sequences[-1]
+        if trained[-1] + 1 < len(messages):  # the messages after the last reply are kept as context
+            whole = template.render(messages, tools)
+            so_far = "".join(last[:-1])
+            last[-1] = whole.removeprefix(so_far) if whole.startswith(so_far) else ""
+        replies = dict(zip(trained, (reply for texts in sequences for reply in texts[1::2])))
+        warnings.update(self._check(messages, tools, replies, "".join(last)))
+        stops = {self._special.findall(reply[-_ANCHOR:])[-1] for reply in replies.values()}
+        stop_ids = set(map(self._tokenizer.convert_tokens_to_ids, stops))
+        return Encoded([self._tokenize(texts) for texts in sequences], stop_ids, warnings)
+
+    def _for_template(self, messages: list[Message], tools: list | None) -> tuple[list[Message], list | None, set[str]]:
+        """Returns copies of the messages and tools that are safe to render, and warnings."""
+        placed = [self._template.place_reasoning(message) for message in messages]
+        for message in placed:
+            message.pop("train", None)
+        messages, escaped_tools = self._escape([placed, tools])
+        warnings = {SPECIAL_TOKEN_WARNING} if (messages, escaped_tools) != (placed, tools) else set()
+        for message in filter(_has_stray_closing_tag, messages):
+            warnings.add(f"have {CLOSE} within a line of a reply, where it is taken for text")
+            if CLOSE in self._template.source:  # the template would cut the reply there
+                message["content"] = message["content"].replace(CLOSE, CLOSE[0] + _ESCAPE + CLOSE[1:])
+        return messages, escaped_tools, warnings
+
+    def _check(self, messages: list[Message], tools: list | None, replies: dict[int, str], last: str) -> Iterator[str]:
+        template = self._template
+        if template.writes_date(messages[: min(replies)], tools):
+            yield _DATE_WARNING
+        yield from accounting.check_context(template, messages, tools, last)
         for i, message in enumerate(messages):
             if message["role"] == "assistant":
-                warnings.update(accounting.of_reply(self._template, message, replies.get(i, last_row), i in replies))
-        unread = [name for name in self._template.variables if name not in self._template.source and name != "today"]
-        warnings |= {f"have the variable {name}, which the chat template does not read" for name in unread}
-        ends = {self._special.findall(reply[-_ANCHOR:])[-1] for reply in replies.values()}
-        return Encoded([self._tokens(row) for row in rows], set(map(self._codec.convert_tokens_to_ids, ends)), warnings)
+                yield from accounting.check_reply(template, message, replies.get(i, last), trained=i in replies)
+        for name in template.variables:
+            if name not in template.source and name != "today":
+                yield f"have the variable {name}, which the chat template does not read"
 
-    def _texts(
-        self, messages: Messages, trained: list[int], tools: list | None, at_once: bool, one_row: bool = False
-    ) -> Iterator[_Row]:
-        """Unless `at_once`, a row grows by what a short excerpt shows, and is checked against the whole at its end."""
-
-        def excerpt(start: int, end: int) -> Messages:
-            return [*(messages[:1] if start and messages[0]["role"] == "system" else []), *messages[start:end]]
-
-        def turn(i: int, start: int = 0) -> Turn:
-            return self._template.turn(excerpt(start, i), messages[i], tools)
-
-        done = 0
-        while done < len(trained):
-            last = turn(trained[done])
-            row, first, rewritten = [last.prompt, last.reply], done, False
-            for previous, i in pairwise(islice(trained, first, None)):
-                start = 0 if at_once else next((j for j in range(previous, 0, -1) if messages[j]["role"] == "user"), 0)
-                before = last if at_once else turn(previous, start)
-                following = turn(i, start)
-                if following.prompt.startswith(before.prompt + before.reply):
-                    row += [following.prompt[len(before.prompt + before.reply) :], following.reply]
+    def _render(
+        self, messages: list[Message], trained: list[int], tools: list | None, one_row: bool, excerpts: bool
+    ) -> Iterator[_Texts]:
+        """With `excerpts`, a sequence grows by what the last few turns show, and is checked whole at its end."""
+        template = self._template
+        while trained:
+            last = template.turn(messages[: trained[0]], messages[trained[0]], tools)
+            texts = [last.prompt, last.reply]
+            rewritten = False
+            for previous, i in pairwise(trained):
+                history = _excerpt(messages, previous, i) if excerpts else messages[:i]
+                index = len(history) - (i - previous)  # of the previous reply, in `history`
+                before = template.turn(history[:index], messages[previous], tools) if excerpts else last
+                turn = template.turn(history, messages[i], tools)
+                if turn.continues(before):
+                    context = turn.prompt.removeprefix(before.prompt + before.reply)
                 elif one_row:
-                    history, thinking = excerpt(start, i), bool(self._template.reasoning_of(messages[i]))
-                    row += [
-                        self._template._between(history, len(history) - i + previous, tools, thinking),
-                        following.reply,
-                    ]
+                    context = template.text_after_reply(history, index, tools, bool(reasoning_of(messages[i])))
                     rewritten = True
                 else:
                     break
-                last = following
-            done = first + len(row) // 2
-            if not (at_once or rewritten) and len(row) > 2 and "".join(turn(trained[done - 1])[:2]) != "".join(row):
-                yield from self._texts(messages, trained[first:done], tools, True, one_row)
-            else:
-                yield [*row, last.trailer]
+                texts += [context, turn.reply]
+                last = turn
+            done, trained = trained[: len(texts) // 2], trained[len(texts) // 2 :]
+            if excerpts and not rewritten and len(done) > 1:
+                whole = template.turn(messages[: done[-1]], messages[done[-1]], tools)
+                if whole.prompt + whole.reply != "".join(texts):  # a template that numbers its turns gets here
+                    yield from self._render(messages, done, tools, one_row, excerpts=False)
+                    continue
+            yield [*texts, last.trailer]
 
-    def _escaped(self, value: Any) -> Any:
-        """With the spelling of special tokens broken up, in every string."""
+    def _escape(self, value: Any) -> Any:
+        """Breaks up the spelling of special tokens in every string."""
         if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(part) for key, part in value.items()}
+            return {self._escape(key): self._escape(child) for key, child in value.items()}
         if isinstance(value, list):
-            return [self._escaped(part) for part in value]
+            return [self._escape(child) for child in value]
         if not isinstance(value, str):
             return value
-        if MARK in value or _SPELT in value:
+        if MARK in value or _ESCAPE in value:
             raise Refusal("the text holds one of the noncharacters U+FDD0 and U+FDD2")
-        return self._special.sub(_broken_up, value) if self._specials_as_text else value
+        return self._special.sub(_break_up, value) if self._escapes_specials else value
 
-    def _tokens(self, row: _Row) -> tuple[np.ndarray, np.ndarray]:
-        """Each part on its own, as at inference no token spans the end of the prompt."""
-        parts = [self._ids(row[0]), *(self._ids_after(before, text) for before, text in zip(row, row[1:]))]
-        trained = np.repeat((np.arange(len(parts)) % 2).astype(np.uint8), [len(part) for part in parts])
-        trained[0] = 0  # nothing precedes it to predict it from
-        return np.concatenate([np.array(part, np.uint32) for part in parts]), trained
+    def _tokenize(self, texts: _Texts) -> tuple[np.ndarray, np.ndarray]:
+        """Each text is tokenized on its own, as at inference no token spans the end of the prompt."""
+        ids = [self._ids(texts[0]), *(self._ids_after(before, text) for before, text in pairwise(texts))]
+        mask = np.repeat((np.arange(len(ids)) % 2).astype(np.uint8), [len(part) for part in ids])
+        mask[0] = 0  # nothing predicts the first token
+        return np.concatenate([np.array(part, np.uint32) for part in ids]), mask
 
     def _ids_after(self, before: str, text: str) -> list[int]:
         """Some tokenizers treat the start of a text specially, so it is tokenized after an anchor, which is dropped."""
-        end = before[-_ANCHOR:]
-        start = max((found.start() for found in self._special.finditer(end)), default=0)  # nothing reaches across one
-        encode = self._remembered_ids if len(text) < _ANCHOR else self._ids
-        merged: list[int] = []  # the last token of an anchor that ran into the text
-        for anchor in (end[start:], "\n", "."):
-            lead = self._remembered_ids(anchor)
-            if merged and lead == merged:
+        tail = before[-_ANCHOR:]
+        start = max((match.start() for match in self._special.finditer(tail)), default=0)  # no merge crosses one
+        to_ids = self._cached_ids if len(text) < _ANCHOR else self._ids
+        merged: list[int] = []  # the last token of an anchor that merged with the text
+        for anchor in (tail[start:], "\n", "."):
+            anchor_ids = self._cached_ids(anchor)
+            if merged and anchor_ids == merged:
                 continue
-            ids = encode(anchor + text)
-            if ids[: len(lead)] == lead:
-                return ids[len(lead) :]
-            merged = lead[-1:]
+            ids = to_ids(anchor + text)
+            if ids[: len(anchor_ids)] == anchor_ids:
+                return ids[len(anchor_ids) :]
+            merged = anchor_ids[-1:]
         return self._ids(text)
 
     def _ids(self, text: str) -> list[int]:
-        def encode(text: str, specials: bool) -> list[int]:
-            return backend(self._codec, specials=specials).encode_batch_fast([text], add_special_tokens=False)[0].ids
-
-        if _SPELT not in text:
-            return encode(text, specials=True)
-        pieces = re.split(f"({self._special.pattern})", text)  # text and real special tokens in turn
-        return [id for i, piece in enumerate(pieces) for id in encode(piece.replace(_SPELT, ""), specials=i % 2 == 1)]
-
-
-def _broken_up(found: re.Match) -> str:
-    return found[0] if found[0] in (OPEN, CLOSE) else found[0][0] + _SPELT + found[0][1:]
+        if _ESCAPE not in text:
+            return encode(self._tokenizer, text, specials=True)
+        ids = []
+        for i, piece in enumerate(re.split(f"({self._special.pattern})", text)):  # odd pieces are real special tokens
+            ids += encode(self._tokenizer, piece.replace(_ESCAPE, ""), specials=i % 2 == 1)
+        return ids
 
 
-def _short_ids(message: dict[str, Any]) -> dict[str, Any]:
-    """Of nine characters, as some templates insist."""
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("train", True)
 
-    def short(id: object) -> str:
-        return hashlib.sha256(str(id).encode()).hexdigest()[:9]
+
+def _has_stray_closing_tag(message: Message) -> bool:
+    """True for the reply "x.split('</think>')", where the tag closes no reasoning."""
+    return message["role"] == "assistant" and CLOSE in message["content"] and not inline_reasoning(message["content"])
+
+
+def _excerpt(messages: list[Message], previous: int, end: int) -> list[Message]:
+    """Returns messages[:end] from the user message that precedes messages[previous], with any system message."""
+    start = next((i for i in range(previous, 0, -1) if messages[i]["role"] == "user"), 0)
+    system = messages[:1] if start and messages[0]["role"] == "system" else []
+    return system + messages[start:end]
+
+
+def _break_up(match: re.Match) -> str:
+    return match[0] if match[0] in (OPEN, CLOSE) else match[0][0] + _ESCAPE + match[0][1:]
+
+
+def _shorten_ids(message: Message) -> Message:
+    def short(call_id: object) -> str:
+        return hashlib.sha256(str(call_id).encode()).hexdigest()[:9]  # some templates insist on nine characters
 
     if "tool_calls" in message:
         return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]}
     return message | {"tool_call_id": short(message["tool_call_id"])} if "tool_call_id" in message else message
 
 
-def _no_words_beside_calls(message: dict[str, Any]) -> dict[str, Any]:
+def _drop_text_beside_calls(message: Message) -> Message:
     inline = inline_reasoning(message["content"])
-    has_all = "tool_calls" in message and (inline or "reasoning" in message)
-    return message | {"content": inline[0] if inline else ""} if has_all else message
+    if "tool_calls" in message and (inline or "reasoning" in message):
+        return message | {"content": inline[0] if inline else ""}
+    return message
 
 
-_CONCEDED = {  # to a template that refuses a conversation as it is
-    _short_ids: "have ids of tool calls that the chat template refuses, which are replaced",
-    _no_words_beside_calls: "have words beside reasoning and a call, which the template refuses, so they are left out",
+_WORKAROUND_WARNINGS = {
+    _shorten_ids: "have ids of tool calls that the chat template refuses, which are replaced",
+    _drop_text_beside_calls: "have words beside reasoning and a call, which the template refuses, so they are left out",
 }

@@ -1,4 +1,4 @@
-"""Where each record goes: to validation, or so many times into the training split."""
+"""Decides where each record goes: to validation, or some number of times into the training split."""
 
 import itertools
 import math
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from common.errors import Refusal
 from data.workers import Record
 
-_DRAWN_AMONG = 64  # records
-_LONG = 4096  # tokens
+_SAMPLING_BLOCK = 64  # records
+_LONG_DOCUMENT = 4096  # tokens
 
 
-def read_weights(text: str, inputs: list[str]) -> list[float]:
+def parse_weights(text: str, inputs: list[str]) -> list[float]:
     try:
         weights = [float(word) for word in text.split(",")]
     except ValueError:
@@ -24,48 +24,48 @@ def read_weights(text: str, inputs: list[str]) -> list[float]:
     return weights
 
 
-class Splitter:
-    """Holds records out at random, but never more than one from the fraction; and one at least, if there are two."""
-
-    def __init__(self, fraction: float, cuts_documents: bool) -> None:
-        self._fraction, self._cuts_documents, self._chance = fraction, cuts_documents, random.Random(0)
-        self._trained = self._held = 0
-
-    def split(self, records: Iterator[Record]) -> Iterator[tuple[Record, bool]]:
-        """Each, and whether it is held out."""
-        for record, following in itertools.pairwise(itertools.chain(records, [None])):
-            assert record
-            ids, mask = record.rows[0]
-            if self._fraction == 1:
-                yield record, True
-            elif self._cuts_documents and mask is None and len(ids) > _LONG and self._fraction:
-                cut = len(ids) - math.ceil(self._fraction * len(ids))
-                yield record._replace(rows=[(ids[:cut], None)]), False
-                yield record._replace(rows=[(ids[cut:], None)], begins=False), True
-            else:
-                owed = self._fraction * (self._trained + self._held + 1) - self._held
-                needed = (
-                    not following and self._fraction and not self._held and (mask is not None or self._cuts_documents)
-                )
-                held = bool(record.whole and self._trained and (self._chance.random() < owed or needed))
-                self._held += held
-                self._trained += record.begins and not held
-                yield record, held
+def _is_long_document(record: Record) -> bool:
+    return record.is_document and record.tokens > _LONG_DOCUMENT
 
 
-def repeated(records: Iterator[Record], weight: float) -> Iterator[Record]:
-    """In all, the whole number nearest to `weight` times theirs. Which come once more is drawn with a fixed seed."""
-    chance, seen, extra = random.Random(0), 0, 0
-    while block := list(itertools.islice(records, _DRAWN_AMONG if weight % 1 else 1)):
-        long = [it for it in block if it.rows[0][1] is None and len(it.rows[0][0]) > _LONG]
-        for record in long:  # of a long document, the fraction is its start
-            ids = record.rows[0][0]
-            yield from itertools.repeat(record, int(weight))
-            if part := round(weight % 1 * len(ids)):
-                yield record._replace(rows=[(ids[:part], None)])
-        block = [record for record in block if not any(record is it for it in long)]
+def split(records: Iterator[Record], fraction: float, weighted: bool) -> Iterator[tuple[Record, bool]]:
+    """Yields each record, and whether it is held out. The number held out stays within one of the fraction.
+
+    If there are two records, one at least is held out. With weights, a long document gives its end instead.
+    """
+    rng = random.Random(0)
+    n_train = n_val = 0
+    for record, following in itertools.pairwise(itertools.chain(records, [None])):
+        assert record
+        if fraction in (0, 1):
+            yield record, bool(fraction)
+        elif weighted and _is_long_document(record):
+            ids = record.sequences[0][0]
+            cut = len(ids) - math.ceil(fraction * len(ids))
+            yield record._replace(sequences=[(ids[:cut], None)]), False
+            yield record._replace(sequences=[(ids[cut:], None)], begins=False), True
+        else:
+            owed = fraction * (n_train + n_val + 1) - n_val
+            last_chance = not following and not n_val and (weighted or not record.is_document)
+            held_out = bool(record.whole and n_train and (rng.random() < owed or last_chance))
+            n_val += held_out
+            n_train += record.begins and not held_out
+            yield record, held_out
+
+
+def repeat(records: Iterator[Record], weight: float) -> Iterator[Record]:
+    """A fractional weight repeats a seeded sample of the records once more, and the start of each long document."""
+    rng = random.Random(0)
+    times, fraction = int(weight), weight % 1
+    seen = sampled = 0
+    while block := list(itertools.islice(records, _SAMPLING_BLOCK if fraction else 1)):
+        for record in filter(_is_long_document, block):
+            yield from itertools.repeat(record, times)
+            if length := round(fraction * record.tokens):
+                yield record._replace(sequences=[(record.sequences[0][0][:length], None)])
+        block = [record for record in block if not _is_long_document(record)]
         seen += len(block)
-        drawn = chance.sample(range(len(block)), min(len(block), int(weight % 1 * seen + 0.5) - extra))
-        extra += len(drawn)
+        sample = rng.sample(range(len(block)), min(len(block), int(fraction * seen + 0.5) - sampled))
+        sampled += len(sample)
         for i, record in enumerate(block):
-            yield from itertools.repeat(record, int(weight) + (i in drawn))
+            yield from itertools.repeat(record, times + (i in sample))

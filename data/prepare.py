@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-if not __package__:  # run as a script: the project's root is what imports start from
+if not __package__:  # when this runs as a script, imports must start from the project's root
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from common.errors import Refusal, quit_on_ctrl_c, run_command
@@ -24,12 +24,12 @@ from tqdm import tqdm
 
 from common import host, hub
 from common.options import option, parse
-from data import chat, converting, files, messages, mixing, records, store, tokenizer, workers
-from data import pairs as _pairs
-from data.workers import Record
+from data import chat, converting, fields, files, mixing, pairs, records, store, tokenizer, workers
+from data.records import Unusable
+from data.workers import Item, Record
 
-_MOST_LINES = 200  # in the summary, as a file might have new field names in every record
-_TASK = 1 << 18  # characters that a worker takes at a time
+_MAX_SUMMARY_LINES = 200  # a file might have new field names in every record
+_TASK_SIZE = 1 << 18  # characters that a worker takes at a time
 
 
 @dataclass(frozen=True)
@@ -43,86 +43,94 @@ class Options:
     out: str | None = option(None, "the data set's folder")
     tokenizer: str = option("gpt2", "bytes, gpt2, or the Hugging Face name or folder of the model to be trained")
     val: str | None = option(None, "an INPUT to validate on, in place of the split; may be repeated")
-    val_fraction: float = option(0.05, "the share to split off for validation; 1 for evaluation only", 0)
+    val_fraction: float = option(0.05, "the fraction to split off for validation; 1 for evaluation only", 0)
     text_field: str | None = option(None, "take every record as a document, with its text in this field")
     chat_template: str | None = option(None, "plain, a .jinja file, or a model whose template to use")
-    rename: str | None = option(None, "THEIRS:OURS,... for fields with other names, such as query:prompt")
+    rename: str | None = option(None, "OLD:NEW,... for fields with other names, such as query:prompt")
     special_tokens: bool = option(False, "read text that spells a special token as that token")
     convert: str | None = option(None, "a Python file whose convert(record) returns a known shape, or None to skip it")
     template_args: str | None = option(None, "further variables for the chat template, as a JSON object")
-    one_row: bool = option(False, "each conversation is one row, whatever the template does to earlier replies")
+    one_row: bool = option(False, "each conversation is one sequence, whatever the template does to earlier replies")
     weights: str | None = option(None, "how often each INPUT's training records occur, such as 1,0.5")
     pairs: bool = option(False, "read chosen and rejected replies, for objective=dpo")
 
 
 class _Writer:
-    """One split's files."""
+    """Writes one split's files. With `mixed`, documents get a mask too, as they may be among conversations."""
 
-    def __init__(self, folder: Path, name: str, stack: contextlib.ExitStack, mixed: bool = False) -> None:
-        self._mixed = mixed  # a document may turn out to be among conversations, where it is a row
-        self.bin, self._mask, self._idx = (
-            stack.enter_context(open(folder / f"{name}.{kind}", "w+b"))  # noqa: SIM115
-            for kind in ("bin", "mask", "idx")
-        )
-        self.records = self.rows = self.tokens = self.trained = self.longest = 0
+    def __init__(self, folder: Path, name: str, stack: contextlib.ExitStack, mixed: bool) -> None:
+        self._mixed = mixed
+        self._files = [stack.enter_context((folder / f"{name}.{kind}").open("w+b")) for kind in ("bin", "mask", "idx")]
+        self.bin, self._mask, self._idx = self._files
+        self.records = self.sequences = self.tokens = self.trained = self.longest = 0
 
     def add(self, record: Record) -> None:
         self.records += record.begins
-        for ids, trained in record.rows:
+        for ids, mask in record.sequences:
             self.bin.write(ids.data)
             self.tokens += len(ids)
-            trained = np.ones(len(ids), np.uint8) if trained is None and self._mixed and len(ids) else trained
-            if trained is not None:
-                self._mask.write(trained.data)
-                self._idx.write(np.array([self.tokens, trained.argmax()], np.int64).data)
-                self.rows += 1
-                self.trained += int(trained.sum())
+            if mask is None and self._mixed and len(ids):
+                mask = np.ones(len(ids), np.uint8)
+            if mask is not None:
+                self._mask.write(mask.data)
+                self._idx.write(np.array([self.tokens, mask.argmax()], np.int64).data)
+                self.sequences += 1
+                self.trained += int(mask.sum())
                 self.longest = max(self.longest, len(ids))
 
-    def give_tail(self, other: "_Writer", n: int, dtype: np.dtype) -> None:
-        self.bin.seek((self.tokens - n) * dtype.itemsize)
+    def move_tail(self, other: "_Writer", tokens: int, dtype: np.dtype) -> None:
+        self.tokens -= tokens
+        other.tokens += tokens
+        self.bin.seek(self.tokens * dtype.itemsize)
         shutil.copyfileobj(self.bin, other.bin)
-        self.tokens, other.tokens = self.tokens - n, other.tokens + n
         self.bin.truncate(self.tokens * dtype.itemsize)
 
     def sync(self) -> None:
-        for file in (self.bin, self._mask, self._idx):
+        for file in self._files:
             file.flush()
             os.fsync(file.fileno())
 
+    def summary(self, conversations: bool) -> str:
+        text = "1 record" if self.records == 1 else f"{self.records:,} records"
+        if self.tokens and not self.records:
+            text = "the end of the text"
+        elif self.sequences > self.records:
+            text += f" in {self.sequences:,} sequences"
+        text += f", {self.tokens:,} tokens"
+        return f"{text}, {self.trained:,} trained on; the longest has {self.longest:,}" if conversations else text
+
 
 class _Reader:
-    """The usable records of the inputs, all of one kind, and a count of everything else."""
+    """Yields the inputs' usable records, tokenized, and counts everything else for the summary."""
 
-    def __init__(self, o: Options) -> None:
+    def __init__(self, options: Options) -> None:
         self.conversations: bool | None = None
-        self._counts: Counter[str] = Counter()  # by the summary's line, which has a place for the count
+        self.extra_tokens = 0
+        self._counts: Counter[str] = Counter()  # a key is a line of the summary, with {} for the count
         self._first_at: dict[str, str] = {}
-        self._o, self._renames = o, _renames(o.rename)
-        self._convert = converting.load(o.convert) if o.convert else None
-        self.more_tokens = 0  # for conversations that became several rows
+        self._options = options
+        self._renames = _parse_renames(options.rename)
+        self._convert = converting.load(options.convert) if options.convert else None
 
     def skip(self, why: str, where: str) -> None:
-        self._count(f"skipped {{:,}}: {why}", where)
+        self._count("skipped {}: " + why, where)
 
     def _count(self, line: str, where: str) -> None:
         self._counts[line] += 1
         self._first_at.setdefault(line, where)
 
     def report(self) -> list[str]:
-        return [
-            f"{line.replace('{:,}', f'{n:,}', 1)} (the first at {self._first_at[line]})"
-            for line, n in self._counts.items()
-        ]
+        counts = self._counts.items()
+        return [f"{line.replace('{}', f'{n:,}', 1)} (the first at {self._first_at[line]})" for line, n in counts]
 
-    def encoded(self, paths: list[Path], encoder: workers.Encoder) -> Iterator[Record]:
+    def read(self, paths: list[Path], encoder: workers.Encoder) -> Iterator[Record]:
         size = sum(path.stat().st_size for path in paths)
         with tqdm(total=size, unit="B", unit_scale=True, delay=1, disable=None) as bar:
             for record in workers.encode(self._tasks(paths, bar), encoder):
                 for warning in sorted(record.warnings):
-                    self._count(f"warning: {{:,}} of the records {warning}", record.where)
-                self.more_tokens += getattr(record, "more_tokens", 0)
-                if record.rows:
+                    self._count("warning: {} of the records " + warning, record.where)
+                self.extra_tokens += record.extra_tokens
+                if record.sequences:
                     yield record
 
     def _tasks(self, paths: list[Path], bar: tqdm) -> Iterator[workers.Task]:
@@ -130,13 +138,10 @@ class _Reader:
         for path in paths:
             line = 0
             for line, value in files.read(path, bar.update, self._is_header, self.skip):
-                item = self._usable(value, f"{path}:{line}")
-                if item is None:
-                    continue
-                task.append((f"{path}:{line}", item))
-                turns = [] if isinstance(item, files.Piece) else item[0] * 2 if self._o.pairs else item
-                size += 64 + len(getattr(item, "text", "")) + sum(len(message["content"]) for message in turns)
-                if size >= _TASK:
+                if item := self._usable(value, f"{path}:{line}"):
+                    task.append((f"{path}:{line}", item))
+                    size += 64 + _characters(item)
+                if size >= _TASK_SIZE:
                     yield task
                     task, size = [], 0
             if not line:
@@ -146,89 +151,93 @@ class _Reader:
 
     def _is_header(self, names: list[str]) -> bool:
         if self._convert:  # any names will do, once the right separator has parted them
-            return (
-                any(names)
-                and not any({*";\t|"} & {*name} for name in names)
-                and (len(names) > 1 or "," not in names[0])
-            )
-        if self._o.pairs:
-            renamed = records.renamed(dict.fromkeys(names), self._renames)
-            return any("rejected" in name.lower() for name in renamed) and len(names) > 1
-        return records.names_a_shape(records.renamed(dict.fromkeys(names), self._renames), self._o.text_field)
+            separators = ";\t|" if len(names) > 1 else ";\t|,"
+            return any(names) and not set(separators) & set("".join(names))
+        renamed = records.rename(dict.fromkeys(names), self._renames)
+        if self._options.pairs:
+            return len(names) > 1 and any("rejected" in name.lower() for name in renamed)
+        return records.names_a_shape(renamed, self._options.text_field)
 
-    def _recognised(self, value: Any, unused: set[str]) -> Any:
-        messages._refuse_depth(value)
-        converts = self._convert and not isinstance(value, files.Piece)
-        if self._convert and not converts:
+    def _recognise(self, value: Any, unused: set[str]) -> Item:
+        fields.refuse_deep_nesting(value)
+        converted = False
+        if self._convert and isinstance(value, files.Piece):
             unused.add("--convert, as plain text has no records")
-        if self._convert and converts and (value := self._convert(value)) is None:
-            raise records._Unusable("the converter returned None")
+        elif self._convert:
+            value = self._convert(value)
+            converted = True
+            if value is None:
+                raise Unusable("the converter returned None")
         try:
-            messages._refuse_depth(value if converts else None)
-            record = records.renamed(value, self._renames)
-            return (
-                _pairs.recognise(record, unused)
-                if self._o.pairs
-                else records.recognise(record, self._o.text_field, unused)
-            )
-        except records._Unusable:
-            raise
+            if converted:
+                fields.refuse_deep_nesting(value)
+            record = records.rename(value, self._renames)
+            if self._options.pairs:
+                return pairs.recognise(record, unused)
+            return records.recognise(record, unused, self._options.text_field)
         except Refusal as error:
-            if converts:
-                raise Refusal(f"in what {self._o.convert} returned, {error}") from None
-            raise Refusal(f"{error}. {converting.sketch(value, self._o.pairs)}") from None
+            if converted:
+                raise Refusal(f"in what {self._options.convert} returned, {error}") from None
+            raise Refusal(f"{error}. {converting.sketch(value, self._options.pairs)}") from None
 
-    def _usable(self, value: object, where: str) -> Any:
+    def _usable(self, value: Any, where: str) -> Item | None:
         unused: set[str] = set()
-        with workers.at(where):
-            try:
-                item = self._recognised(value, unused)
-                _check_usable(item)
-            except records._Unusable as why:
-                self.skip(str(why), where)
-                return None
-            is_chat = not isinstance(item, files.Piece)
-            if self.conversations not in (None, is_chat) and not self._o.weights:
-                raise Refusal("documents and conversations are mixed; give --weights, or prepare them as two data sets")
+        try:
+            with workers.at(where):
+                item = self._recognise(value, unused)
+            _check_usable(item)
+        except Unusable as why:
+            self.skip(str(why), where)
+            return None
+        is_chat = not isinstance(item, files.Piece)
+        if self.conversations not in (None, is_chat) and not self._options.weights:
+            raise Refusal(f"{where}: documents and conversations are mixed; give --weights, or prepare two data sets")
         self.conversations = is_chat or bool(self.conversations)
+        line = "not used in {} of the records: "
         for name in sorted(unused):
-            many = len(self._counts) >= _MOST_LINES and f"not used in {{:,}} of the records: {name}" not in self._counts
-            self._count(f"not used in {{:,}} of the records: {'yet other fields' if many else name}", where)
-        if is_chat and not self._o.pairs and any(message.get("train") is False for message in item):
-            self._count("{:,} of the records have replies that are context only", where)
+            has_room = len(self._counts) < _MAX_SUMMARY_LINES or line + name in self._counts
+            self._count(line + (name if has_room else "yet other fields"), where)
+        if isinstance(item, records.Conversation) and any(message.get("train") is False for message in item):
+            self._count("{} of the records have replies that are context only", where)
         return item
 
 
-def _renames(text: str | None) -> dict[str, str]:
-    pairs = [pair.rpartition(":") for pair in (text or "").split(",") if pair.strip()]
-    if not all(theirs.strip() and ours.strip() for theirs, _, ours in pairs):
-        raise Refusal(f"--rename takes pairs of THEIRS:OURS with commas between them, not {text!r}")
-    return {theirs.strip().lower(): ours.strip().lower() for theirs, _, ours in pairs}
+def _characters(item: Item) -> int:
+    if isinstance(item, pairs.Pair):
+        return sum(map(_characters, item))
+    return len(item.text) if isinstance(item, files.Piece) else sum(len(message["content"]) for message in item)
 
 
-def _check_usable(item: Any) -> None:
+def _parse_renames(text: str | None) -> dict[str, str]:
+    renames = [word.lower().rpartition(":") for word in (text or "").split(",") if word.strip()]
+    if not all(old.strip() and new.strip() for old, _, new in renames):
+        raise Refusal(f"--rename takes pairs of OLD:NEW with commas between them, not {text!r}")
+    return {old.strip(): new.strip() for old, _, new in renames}
+
+
+def _check_usable(item: Item) -> None:
     if isinstance(item, files.Piece):
         if item.first and item.last and not item.text.strip():
-            raise records._Unusable("empty document")
-        return
-    if isinstance(item, _pairs.Pair) and item[0] == item[1]:
-        raise records._Unusable("chosen and rejected are equal")
-    for side in item if isinstance(item, _pairs.Pair) else [item]:
-        replies = [m for m in side if m["role"] == "assistant" and (m["content"].strip() or "tool_calls" in m)]
-        if not any(m.get("train", True) for m in replies):
-            marked = replies and side is item
-            raise records._Unusable("every reply is marked as not to be learnt" if marked else "no assistant reply")
+            raise Unusable("empty document")
+    elif isinstance(item, pairs.Pair):
+        if item[0] == item[1]:
+            raise Unusable("chosen and rejected are equal")
+        if not all(any(map(chat.is_trained, side)) for side in item):
+            raise Unusable("no assistant reply")
+    elif not any(map(chat.is_trained, item)):
+        has_reply = any(message["role"] == "assistant" and not records.is_empty(message) for message in item)
+        raise Unusable("every reply is marked as not to be learnt" if has_reply else "no assistant reply")
 
 
-def _template(name: str | None) -> str | None:
+def _chat_template(name: str | None) -> str | None:
     if name is None or name == "plain":
         return name and chat.PLAIN
     if Path(name).is_file():
         return Path(name).read_text("utf-8-sig")
-    lender = tokenizer.load(tokenizer.fetch(name))
-    if not lender.chat_template:
+    source = tokenizer.load(tokenizer.fetch(name))
+    if not source.chat_template:
         raise Refusal(f"{name} has no chat template either; --chat_template=plain needs none")
-    return lender.get_chat_template()
+    return source.get_chat_template()
 
 
 @contextlib.contextmanager
@@ -241,121 +250,125 @@ def locked(out: Path, wait: bool = False) -> Iterator[None]:
                 (out / ".lock").unlink(missing_ok=True)
 
 
-def build(inputs: list[str], out: Path, o: Options, val_inputs: list[str] | None = None) -> str:
-    """Write the data set beside any earlier one, replace that only when all is well, and return a summary."""
-    store.finish_replacing(out)
-    reader, partial = _Reader(o), out / ".partial"
-    val_paths = files.expand(val_inputs or [], out, reader.skip)
+def _find_inputs(inputs: list[list[str]], val_paths: list[Path], out: Path, skip: files.Skip) -> list[list[Path]]:
+    """Returns the training files of each group of inputs, and refuses any that clash with each other or with `out`."""
     held_out = {path.resolve() for path in val_paths}
-    weights = mixing.read_weights(o.weights, inputs) if o.weights else [1.0]
-    groups = [
-        files.expand(words, out, reader.skip) for words in ([[word] for word in inputs] if o.weights else [inputs])
-    ]
-    named = [path for group in groups for path in group]
-    paths = [path for path in named if path.resolve() not in held_out]
-    if twice := [path for path, n in Counter(path.resolve() for path in paths).items() if n > 1]:
+    named = [files.expand(words, out, skip) for words in inputs]
+    groups = [[path for path in paths if path.resolve() not in held_out] for paths in named]
+    counts = Counter(path.resolve() for paths in groups for path in paths)
+    if twice := [path for path, n in counts.items() if n > 1]:
         raise Refusal(f"{twice[0]} is in two inputs, so it has two weights")
-    if named and not paths:
-        raise Refusal(f"{named[0]} is both the input and --val, which leaves nothing to train on; see --val_fraction")
-    if clash := {(out / name).resolve() for name in store.FILES} & {path.resolve() for path in paths + val_paths}:
+    if any(named) and not counts:
+        first = next(path for paths in named for path in paths)
+        raise Refusal(f"{first} is both the input and --val, which leaves nothing to train on; see --val_fraction")
+    if clash := {(out / name).resolve() for name in store.FILES} & (held_out | counts.keys()):
         raise Refusal(f"the input {clash.pop()} would be overwritten; choose another --out")
     if foreign := store.foreign_files(out):
-        raise Refusal(
-            f"{foreign[0]} is in the way of the data set's own, and nanomega did not write it; choose another --out"
-        )
-    text = tokenizer.Text(o.tokenizer, _template(o.chat_template))
-    encoder = workers.Encoder(
-        text, o.special_tokens, records._template_args(o.template_args, "--template_args"), o.one_row
-    )
-    fraction = 0 if val_inputs and o.val_fraction < 1 else o.val_fraction
-    stops: set[int] = set()
-    examples: dict[bool, Record] = {}  # the first document, and the first conversation
+        raise Refusal(f"{foreign[0]} is in the way, and nanomega did not write it; choose another --out")
+    return groups
 
+
+def build(inputs: list[str], out: Path, options: Options, val_inputs: list[str] | None = None) -> str:
+    """Writes the data set beside any earlier one, replaces that only when all is well, and returns a summary."""
+    store.finish_replacing(out)
+    reader = _Reader(options)
+    weighted = bool(options.weights)
+    val_paths = files.expand(val_inputs or [], out, reader.skip)
+    weights = mixing.parse_weights(options.weights, inputs) if options.weights else [1.0]
+    groups = _find_inputs([[word] for word in inputs] if weighted else [inputs], val_paths, out, reader.skip)
+    text = tokenizer.Text(options.tokenizer, _chat_template(options.chat_template))
+    template_args = records.parse_template_args(options.template_args, "--template_args")
+    encoder = workers.Encoder(text, options.special_tokens, template_args, options.one_row)
+    fraction = 0 if val_inputs and options.val_fraction < 1 else options.val_fraction
+    stop_ids: set[int] = set()
+    examples: dict[str, Record] = {}  # the first record of each kind
+
+    partial = out / ".partial"
     shutil.rmtree(partial, ignore_errors=True)
     (partial / "tokenizer").mkdir(parents=True)
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, partial, ignore_errors=True)
-        train, val = (_Writer(partial, name, stack, mixed=bool(o.weights)) for name in ("train", "val"))
+        train, val = (_Writer(partial, name, stack, mixed=weighted) for name in ("train", "val"))
 
-        def to_train_on(group: list[Path]) -> Iterator[Record]:
-            usable = reader.encoded([path for path in group if path.resolve() not in held_out], encoder)
-            for item, held in mixing.Splitter(fraction, cuts_documents=bool(o.weights)).split(usable):
-                examples.setdefault(item.stops is not None, item)
-                stops.update(item.stops or ())
-                if held:
-                    val.add(item)
+        def training_records(paths: list[Path]) -> Iterator[Record]:
+            for record, held_out in mixing.split(reader.read(paths, encoder), fraction, weighted):
+                examples.setdefault("document" if record.is_document else "conversation", record)
+                stop_ids.update(record.stop_ids)
+                if held_out:
+                    val.add(record)
                 else:
-                    yield item
+                    yield record
 
-        for group, weight in zip(groups, weights):
-            for item in mixing.repeated(to_train_on(group), weight):
-                train.add(item)
+        for paths, weight in zip(groups, weights):
+            for record in mixing.repeat(training_records(paths), weight):
+                train.add(record)
         if not examples:
             raise Refusal("; ".join([f"no usable record in {', '.join(inputs)}", *reader.report()]))
-        for item in reader.encoded(val_paths, encoder):
-            val.add(item)
+        for record in reader.read(val_paths, encoder):
+            val.add(record)
         if val_inputs and not val.records:
             raise Refusal(f"no usable record in {', '.join(val_inputs)}")
+        conversations = bool(reader.conversations)
         wanted = round(fraction * (train.tokens + val.tokens))
-        if not (reader.conversations or o.weights) and val.tokens < wanted / 2:  # a few long documents, as in nanoGPT
-            train.give_tail(val, wanted - val.tokens, text.dtype)
+        if not (conversations or weighted) and val.tokens < wanted / 2:  # a few long documents give their end
+            train.move_tail(val, wanted - val.tokens, text.dtype)
 
-        stops |= set() if text.end is None or reader.conversations else {text.end}
-        meta = store.Meta(text.size, text.dtype.name, o.tokenizer, bool(reader.conversations), sorted(stops))
-        of_pairs = {"format": store._PAIRS_FORMAT, "pairs": True} if o.pairs else {}
-        (partial / "meta.json").write_bytes(hub.to_json(asdict(meta) | of_pairs))
+        if text.eos is not None and not conversations:
+            stop_ids.add(text.eos)
+        meta = asdict(store.Meta(text.vocab_size, text.dtype.name, options.tokenizer, conversations, sorted(stop_ids)))
+        if options.pairs:
+            meta |= {"format": store.PAIRS_FORMAT, "pairs": True}
+        (partial / "meta.json").write_bytes(hub.to_json(meta))
         for name, data in text.files.items():
             (partial / "tokenizer" / name).write_bytes(data)
         train.sync()
         val.sync()
-        if not meta.conversations:
+        if not conversations:
             for unused in (*partial.glob("*.mask"), *partial.glob("*.idx")):
                 unused.unlink()
         partial.rename(out / store.READY)
     store.finish_replacing(out)
-    return _summary(out, {"train": train, "val": val}, reader, text, examples[max(examples)])
 
-
-def _summary(out: Path, splits: dict[str, _Writer], reader: _Reader, text: tokenizer.Text, example: Record) -> str:
-    lines = [f"wrote {out} with the tokenizer {text.name} ({text.size:,} ids, {text.dtype})"]
-    for name, split in splits.items():
-        more = f", {split.trained:,} trained on; the longest has {split.longest:,}" if reader.conversations else ""
-        held = f"{split.records:,} record{'s' * (split.records != 1)}"
-        held += f" in {split.rows:,} rows" if split.rows > split.records else ""
-        held = "the end of the text" if split.tokens and not split.records else held
-        lines.append(f"{name}: {held}, {split.tokens:,} tokens{more}")
-    if reader.more_tokens:
+    lines = [f"wrote {out} with the tokenizer {text.name} ({text.vocab_size:,} ids, {text.dtype})"]
+    lines += [f"train: {train.summary(conversations)}", f"val: {val.summary(conversations)}"]
+    if reader.extra_tokens:
         lines.append(
-            f"the template rewrites earlier replies, so conversations were split into rows, which cost "
-            f"{reader.more_tokens:,} more tokens than --one_row=True would"
+            "the template rewrites earlier replies, so conversations were split into several sequences, which cost "
+            f"{reader.extra_tokens:,} more tokens than --one_row=True would"
         )
     lines += reader.report() or ["nothing was skipped"]
-    ids, trained = example.rows[0 if reader._o.pairs else -1]
-    if trained is not None:
-        runs = groupby(zip(ids.tolist(), trained.tolist()), key=lambda pair: pair[1])
-        shown = "".join(("[[{}]]" if on else "{}").format(text.codec.decode([i for i, _ in run])) for on, run in runs)
-        shown = shown if len(shown) <= 2000 else f"{shown[:1000]} ... {shown[-1000:]}"
-        lines += ["the first conversation, with the trained tokens in [[ ]]:", shown]
+    if example := examples.get("conversation"):
+        ids, mask = example.sequences[0 if options.pairs else -1]
+        lines += ["the first conversation, with the trained tokens in [[ ]]:", _show(text.tokenizer, ids, mask)]
     return "\n".join(lines)
 
 
+def _show(decoder: tokenizer.Tokenizer, ids: np.ndarray, mask: Any) -> str:
+    shown = ""
+    for trained, run in groupby(zip(ids.tolist(), mask.tolist()), key=lambda token: token[1]):
+        text = decoder.decode([token_id for token_id, _ in run])
+        shown += f"[[{text}]]" if trained else text
+    return shown if len(shown) <= 2000 else f"{shown[:1000]} ... {shown[-1000:]}"
+
+
 def main(argv: list[str]) -> None:
-    given = list(parse(Options, argv))
-    inputs, val_inputs = ([value for key, value in given if key == wanted and value] for wanted in (None, "val"))
-    o = Options(**{key: value for key, value in given if key})
-    if not inputs or not o.out:
+    arguments = list(parse(Options, argv))
+    inputs = [value for key, value in arguments if key is None and value]
+    val_inputs = [value for key, value in arguments if key == "val" and value]
+    options = Options(**{key: value for key, value in arguments if key})
+    if not inputs or not options.out:
         raise Refusal("name at least one INPUT, and --out=DIR; see --help")
-    if o.val_fraction > 1:
-        raise Refusal(f"val_fraction must be at most 1, not {o.val_fraction:g}")
-    out = Path(o.out).expanduser()
+    if options.val_fraction > 1:
+        raise Refusal(f"val_fraction must be at most 1, not {options.val_fraction:g}")
+    out = Path(options.out).expanduser()
     new = not out.exists()
     try:
         with locked(out):
-            print(build(inputs, out, o, val_inputs))
+            print(build(inputs, out, options, val_inputs))
     finally:
         if new:
             with contextlib.suppress(OSError):
-                out.rmdir()  # only if a failure has left it empty
+                out.rmdir()  # this succeeds only if a failure has left the folder empty
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Tokenizes records on every core, in order. A record that a worker cannot survive is named."""
+"""Tokenizes records on every core, in order. If a record kills its worker, the error names that record."""
 
 import contextlib
 import multiprocessing
@@ -6,11 +6,12 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence, Set
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,23 +20,30 @@ from common.errors import Refusal
 from data import chat, tokenizer
 from data.files import Piece
 from data.pairs import Pair
+from data.records import Conversation
 
-Task = list[tuple[str, Any]]  # records, each with its FILE:LINE
-_OUT_OF_MEMORY = "a worker ran out of memory on this record; split it up or leave it out"
-_inherited: list["Encoder"] = []  # by the workers, when they fork
+Item = Piece | Conversation | Pair
+Task = list[tuple[str, Item]]  # each item comes with its FILE:LINE
+OUT_OF_MEMORY = "a worker ran out of memory on this record; split it up or leave it out"
+_encoder: "Encoder"  # the workers inherit this when they fork
 
 
 class Record(NamedTuple):
     where: str
-    rows: list[tuple[np.ndarray, np.ndarray | None]]  # ids, and for a conversation which of them are trained on
+    sequences: Sequence[tuple[np.ndarray, np.ndarray | None]]  # ids and loss mask; a document has no mask
     warnings: set[str]
-    stops: set[int] | None = None
+    stop_ids: Set[int] = frozenset()
     begins: bool = True  # False for the later pieces of a long text file
     whole: bool = True
+    extra_tokens: int = 0  # beyond what --one_row=True would give
 
+    @property
+    def is_document(self) -> bool:
+        return self.sequences[0][1] is None
 
-class _InSeveralRows(Record):
-    more_tokens = 0  # than one row would have
+    @property
+    def tokens(self) -> int:
+        return sum(len(ids) for ids, _ in self.sequences)
 
 
 @contextlib.contextmanager
@@ -45,98 +53,90 @@ def at(where: str) -> Iterator[None]:
     except Refusal as error:
         raise Refusal(f"{where}: {error}") from None
     except MemoryError:
-        raise Refusal(f"{where}: {_OUT_OF_MEMORY}") from None
+        raise Refusal(f"{where}: {OUT_OF_MEMORY}") from None
 
 
+@dataclass
 class Encoder:
-    def __init__(
-        self, text: tokenizer.Text, special_tokens: bool, template_args: dict | None = None, one_row: bool = False
-    ) -> None:
-        self.text, self._special_tokens = text, special_tokens
-        self._template_args, self._one_row = template_args, one_row
+    text: tokenizer.Text
+    special_tokens: bool
+    template_args: dict
+    one_row: bool
 
     @cached_property
     def chat(self) -> chat.Chat:
-        return chat.Chat(self.text.codec, self._special_tokens, self._template_args)
+        return chat.Chat(self.text.tokenizer, self.special_tokens, self.template_args)
 
-    def record(self, where: str, item: Any) -> Record:
+    def record(self, where: str, item: Item) -> Record:
         with at(where):
             if isinstance(item, Piece):
-                spelt = self.text.spells_a_special(item.text)
-                ids = self.text.document(*item, specials=spelt and self._special_tokens)
-                warnings = {chat.SPELT_WARNING} if spelt and not self._special_tokens else set()
+                has_special = self.text.spells_special_token(item.text)
+                ids = self.text.document(*item, specials=has_special and self.special_tokens)
+                warnings = {chat.SPECIAL_TOKEN_WARNING} if has_special and not self.special_tokens else set()
                 return Record(where, [(ids, None)], warnings, begins=item.first, whole=item.first and item.last)
             if isinstance(item, Pair):
                 return self._pair(where, item)
-            record = self._conversation(where, item, self._one_row)
-            if len(record.rows) > 1:
-                record = _InSeveralRows(*record)
+            record = self._conversation(where, item, self.one_row)
+            if len(record.sequences) > 1:
                 with contextlib.suppress(Refusal):
-                    record.more_tokens = _tokens(record) - _tokens(self._conversation(where, item, one_row=True))
+                    extra_tokens = record.tokens - self._conversation(where, item, one_row=True).tokens
+                    return record._replace(extra_tokens=extra_tokens)
             return record
 
-    def _conversation(self, where: str, item: Any, one_row: bool) -> Record:
-        more = (item.template_args, one_row) if item.template_args or one_row else ()
-        rows, stops, warnings = self.chat.rows(item, item.tools, *more)
-        return Record(
-            where, [(ids.astype(self.text.dtype), mask) for ids, mask in rows], warnings | item.warnings, stops
-        )
+    def _conversation(self, where: str, item: Conversation, one_row: bool) -> Record:
+        encoded = self.chat.encode(item, item.tools, item.template_args, one_row)
+        sequences = [(ids.astype(self.text.dtype), mask) for ids, mask in encoded.sequences]
+        return Record(where, sequences, encoded.warnings | item.warnings, encoded.stop_ids)
 
     def _pair(self, where: str, pair: Pair) -> Record:
         chosen, rejected = (self._conversation(where, side, one_row=True) for side in pair)
-        if not (chosen.rows and rejected.rows) or np.array_equal(chosen.rows[0][0], rejected.rows[0][0]):
-            return Record(
-                where, [], {"are left out, as the chat template writes their sides alike, or one with no reply"}
-            )
-        stops = {*(chosen.stops or ()), *(rejected.stops or ())}
-        return Record(where, chosen.rows + rejected.rows, chosen.warnings | rejected.warnings, stops)
-
-
-def _tokens(record: Record) -> int:
-    return sum(len(ids) for ids, _ in record.rows)
+        both = [*chosen.sequences, *rejected.sequences]
+        if len(both) < 2 or np.array_equal(both[0][0], both[1][0]):
+            warning = "are left out, as the chat template writes their sides alike, or one with no reply"
+            return Record(where, [], {warning})
+        return Record(where, both, chosen.warnings | rejected.warnings, chosen.stop_ids | rejected.stop_ids)
 
 
 def encode(tasks: Iterable[Task], encoder: Encoder) -> Iterator[Record]:
     """Only a few tasks are under way at a time, so memory stays flat."""
-    _inherited[:] = [encoder]
+    global _encoder
+    _encoder = encoder
     cores = host.cores()
     pending: deque[tuple[Task, Future]] = deque()
+
+    def collect(leave: int) -> Iterator[Record]:
+        while len(pending) > leave:
+            yield from pending[0][1].result()
+            pending.popleft()
+
     try:
         with _pool(cores) as pool:
             for task in tasks:
                 if not isinstance(task[0][1], Piece):
-                    _ = encoder.chat  # loaded once, before the workers fork
+                    _ = encoder.chat  # loads the template once, before the workers fork
                 if encoder.text.name == "bytes":  # sending the text to a worker would cost more than encoding it
                     yield from _work(task)
-                    continue
-                pending.append((task, pool.submit(_work, task)))
-                while len(pending) > 2 * cores:
-                    yield from _first_result(pending)
-            while pending:
-                yield from _first_result(pending)
+                else:
+                    pending.append((task, pool.submit(_work, task)))
+                    yield from collect(leave=2 * cores)
+            yield from collect(leave=0)
     except BrokenProcessPool:
-        raise _culprit([record for task, _ in pending for record in task]) from None
+        raise _find_culprit([item for task, _ in pending for item in task]) from None
 
 
-def _first_result(pending: deque[tuple[Task, Future]]) -> list[Record]:
-    result = pending[0][1].result()
-    pending.popleft()
-    return result
-
-
-def _culprit(records: Task) -> Refusal:
-    """A worker has been killed, and the pool does not say at what. So the records under way are tried one by one."""
+def _find_culprit(suspects: Task) -> Refusal:
+    """The pool does not say which record killed a worker, so the records under way are tried one by one."""
     with _pool(1) as pool:
-        for record in records:
+        for where, item in suspects:
             try:
-                pool.submit(_work, [record]).result()
+                pool.submit(_work, [(where, item)]).result()
             except BrokenProcessPool:
-                return Refusal(f"{record[0]}: {_OUT_OF_MEMORY}")
-    return Refusal(f"{records[0][0]}: a worker was killed at or soon after this record; is memory short?")
+                return Refusal(f"{where}: {OUT_OF_MEMORY}")
+    return Refusal(f"{suspects[0][0]}: a worker was killed at or soon after this record; is memory short?")
 
 
 def _work(task: Task) -> list[Record]:
-    return [_inherited[0].record(where, item) for where, item in task]
+    return [_encoder.record(where, item) for where, item in task]
 
 
 @contextlib.contextmanager
@@ -152,11 +152,11 @@ def _pool(size: int) -> Iterator[ProcessPoolExecutor]:
 
 
 def _start_worker() -> None:
-    def outlive_nobody() -> None:
+    def exit_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     host.volunteer_for_the_oom_killer()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=outlive_nobody, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -109,11 +109,11 @@ def test_each_reply_is_trained_once_after_the_prompt_of_inference(name):
         if "Conversation roles must alternate" in source and "system" not in source:
             messages = [message for message in messages if message["role"] != "system"]
         tools = TOOLS if with_tools else None
-        encoded = chat.rows(messages, tools)
+        encoded = chat.encode(messages, tools)
         places = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        for i, (prompt, text) in zip(places, trained_texts(codec, encoded.rows), strict=True):
+        for i, (prompt, text) in zip(places, trained_texts(codec, encoded.sequences), strict=True):
             assert sorted(re.findall(r"w\d+x", text)) == sorted(re.findall(r"w\d+x", json.dumps(messages[i])))
-            assert codec.encode(text)[-1] in encoded.stops and text.count("<think>") <= text.count("</think>")
+            assert codec.encode(text)[-1] in encoded.stop_ids and text.count("<think>") <= text.count("</think>")
             thinks = "reasoning" in messages[i]
             switches = {"reasoning_effort": "high"} if thinks and "medium" in name else {}
             history = [
@@ -133,10 +133,10 @@ def test_each_reply_is_trained_once_after_the_prompt_of_inference(name):
 
 def test_a_glm_reply_ends_with_the_next_roles_token():
     codec = codec_for((PUBLISHED / "glm4moe.jinja").read_text())
-    encoded = Chat(codec).rows(random_conversation(random.Random(1), 3, False, True), TOOLS)
-    texts = [text for _, text in trained_texts(codec, encoded.rows)]
+    encoded = Chat(codec).encode(random_conversation(random.Random(1), 3, False, True), TOOLS)
+    texts = [text for _, text in trained_texts(codec, encoded.sequences)]
     assert all(text.endswith("<|observation|>" if "tide" in text else "<|user|>") for text in texts)
-    assert sorted(codec.convert_ids_to_tokens(list(encoded.stops))) == ["<|observation|>", "<|user|>"]
+    assert sorted(codec.convert_ids_to_tokens(list(encoded.stop_ids))) == ["<|observation|>", "<|user|>"]
 
 
 def turn(role, content, **more):
@@ -194,7 +194,7 @@ LATE = "'' if m.role == 'system' else (messages[0].content + '/' if loop.last el
 def test_odd_templates(source, messages, expected):
     codec = codec_for(source)
     assert [
-        (codec.decode(prompt), text) for prompt, text in trained_texts(codec, Chat(codec).rows(messages).rows)
+        (codec.decode(prompt), text) for prompt, text in trained_texts(codec, Chat(codec).encode(messages).sequences)
     ] == expected
 
 
@@ -202,10 +202,10 @@ def test_odd_templates(source, messages, expected):
 def test_a_long_conversation_is_one_row_and_takes_linear_work(other, monkeypatch):
     rendered, real, turns = [], template.Template.render, 1000 if other == "m.content" else 30
     monkeypatch.setattr(
-        template.Template, "render", lambda self, ms, *a: rendered.append(len(ms)) or real(self, ms, *a)
+        template.Template, "render", lambda self, ms, *a, **k: rendered.append(len(ms)) or real(self, ms, *a, **k)
     )
     codec, messages = codec_for(odd(other=other)), [ASK, PLAIN] * turns
-    ((ids, mask),) = Chat(codec).rows(messages).rows
+    ((ids, mask),) = Chat(codec).encode(messages).sequences
     assert codec.decode(ids) == codec.apply_chat_template(messages, tokenize=False) and mask.sum() == 5 * turns
     assert turns < 1000 or sum(rendered) < 20 * turns
 
@@ -282,7 +282,7 @@ def test_common_shapes(record, words):
 
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"loss": False}, {"train": "false"}, {"masked": True}], ids=str)
 def test_a_reply_that_is_marked_is_context_only(flag):
-    assert records.recognise({"messages": [ASK, PLAIN | flag, ASK, PLAIN]}) == [
+    assert records.recognise({"messages": [ASK, PLAIN | flag, ASK, PLAIN]}, set()) == [
         ASK,
         PLAIN | {"train": False},
         ASK,
@@ -368,16 +368,16 @@ FOREVER = "{% if messages[0].content == 'slow' %}" + LOOPS + "{% endif %}"
 
 @pytest.mark.parametrize("fault", ["killed", "MemoryError", "slow"])
 def test_a_record_that_a_worker_cannot_finish_is_named(fault, monkeypatch):
-    def rows(self, messages, tools, real=Chat.rows):
+    def encode(self, messages, *rest, real=Chat.encode):
         if messages[0]["content"] == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        return bytearray(2**62) if messages[0]["content"] == "MemoryError" else real(self, messages, tools)
+        return bytearray(2**62) if messages[0]["content"] == "MemoryError" else real(self, messages, *rest)
 
-    monkeypatch.setattr(Chat, "rows", rows)
+    monkeypatch.setattr(Chat, "encode", encode)
     monkeypatch.setattr(template, "_SECONDS", 0.3)
     Path("a.jinja").write_text(FOREVER + odd().replace("</s>", "<end>"))
     with pytest.raises(
-        Refusal, match="in.jsonl:3: .*" + ("not finished" if fault == "slow" else workers._OUT_OF_MEMORY)
+        Refusal, match="in.jsonl:3: .*" + ("not finished" if fault == "slow" else workers.OUT_OF_MEMORY)
     ):
         prepared(
             [{"prompt": prompt, "completion": "A"} for prompt in ("Q", "Q", fault, "Q")],
@@ -388,16 +388,16 @@ def test_a_record_that_a_worker_cannot_finish_is_named(fault, monkeypatch):
 
 
 def test_a_worker_survives_the_host_memory_that_an_earlier_run_left_as_garbage(monkeypatch):
-    def rows(self, messages, tools, real=Chat.rows):
+    def encode(self, messages, *rest, real=Chat.encode):
         lists = [[i] for i in range(1_000_000)]  # they take the addresses at which the parent has its buffers
         gc.collect()
         assert lists[-1] == [999_999]
-        return real(self, messages, tools)
+        return real(self, messages, *rest)
 
     conversations = [{"prompt": "Q", "completion": "A"}] * 2
     Path("a.jinja").write_text(odd().replace("</s>", "<end>"))
     clean = prepared(conversations, "in.jsonl", "--chat_template=a.jinja", tokenizer=LETTERS)
-    monkeypatch.setattr(Chat, "rows", rows)
+    monkeypatch.setattr(Chat, "encode", encode)
     gc.disable()  # so that the garbage is still there when the workers fork
     try:
         cycle = [host_empty(1 << 20, torch.uint8) for _ in range(256)]

@@ -121,9 +121,9 @@ def test_a_template_that_trims_and_rewrites_earlier_turns():
         "{{ parts[-1] | trim }} <end>{% endfor %}{% if add_generation_prompt %}assistant> {% endif %}"
     )
     contents = ("q", "<r>hm</r> one ", "q", "<r>so</r>two\n")
-    encoded = Chat(codec).rows([{"role": r, "content": c} for r, c in zip(ROLES[1:], contents)])
-    ids, mask = encoded.rows[-1]
-    assert codec.decode(ids[mask == 1]) == "<r>so</r>two <end>" and encoded.stops == {256}
+    encoded = Chat(codec).encode([{"role": r, "content": c} for r, c in zip(ROLES[1:], contents)])
+    ids, mask = encoded.sequences[-1]
+    assert codec.decode(ids[mask == 1]) == "<r>so</r>two <end>" and encoded.stop_ids == {256}
 
 
 def test_text_that_spells_a_special_token_stays_text():

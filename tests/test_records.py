@@ -314,7 +314,7 @@ def test_a_tool_loop_with_reasoning_is_trained_after_the_prompt_of_inference(sty
         RESULT | {"tool_call_id": call["id"]},
         DONE | {field: "So."},
     ]
-    rows = Chat(codec).rows(records.recognise({"messages": given}), TOOLS).rows
+    rows = Chat(codec).encode(records.recognise({"messages": given}, set()), TOOLS).sequences
     switch = {"reasoning_effort": "high"} if "mistral" in style else {}
     for i, (prompt, text) in zip((1, 3), trained_texts(codec, rows), strict=True):
         assert prompt == codec.apply_chat_template(

@@ -1,0 +1,144 @@
+"""Reads an object's fields in any letter case, and notes the unread ones, so that nothing is dropped in silence."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from common.errors import Refusal
+
+MEDIA = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_FLAG = re.compile(r"loss|mask|(^|_)(learn|train|trainable|training|weight|ignore|skip)(_|$)")
+_RECORD_FLAG = re.compile(r"^(weight|mask|loss_?masks?|train_on\w*|trainable)$")  # stricter, as records have metadata
+_INVERTED_FLAG = re.compile("(?<!loss)(?<!loss_)mask|ignore|skip|no_")  # true means "do not train"
+_MAX_DEPTH = 64
+
+
+class Fields:
+    """The set `unused` gains each field that has a value, as `prefix` + name, and loses it when it is taken."""
+
+    def __init__(self, record: dict[str, Any], unused: set[str], prefix: str = "") -> None:
+        # pandas writes a missing value as NaN.
+        record = {key: None if type(value) is float and math.isnan(value) else value for key, value in record.items()}
+        self._values = {key.strip().lower(): value for key, value in record.items()}
+        self._values |= {key: value for key, value in record.items() if key in self._values}  # lower case wins
+        self._unused = unused
+        self._prefix = prefix
+        # A field that a record lacks is null in Parquet, and empty in a table.
+        unused |= {prefix + key for key, value in self._values.items() if value not in (None, "", [], {})}
+        shadowed = [key for key in record if record[key] is not self._values[key.strip().lower()]]
+        unused |= {f"{prefix}{key} (a second spelling)" for key in shadowed}
+        self.names = ", ".join(list(record)[:12]) or "(none)"
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def peek(self, key: str) -> Any:
+        return self._values.get(key)
+
+    def take(self, *keys: str) -> Any:
+        """Returns the first of these fields that has a value, and marks it as used."""
+        for key in keys:
+            if self._values.get(key) not in (None, "", []):
+                self._unused.discard(self._prefix + key)
+                return self._values[key]
+        return None
+
+    def take_flag(self, key: str, default: bool = True) -> bool:
+        value = self.take(key)
+        flag = default if value is None else _BOOLEANS.get(str(value).strip().lower())
+        if flag is None:
+            raise Refusal(f"{key} is {value!r}, but a reply is either trained on or not; or give --rename={key}:unused")
+        return flag
+
+    def refuse_unread(self, calls: bool = True) -> None:
+        """Refuses an unread field that looks as if it would change what is trained."""
+        for key, value in self._values.items():
+            name = self._prefix + key
+            if name not in self._unused:
+                continue
+            advice = f"and is not read; if it is something else, give --rename={key}:unused"
+            if (_FLAG if self._prefix else _RECORD_FLAG).search(key) and _turns_loss_off(key, value):
+                advice += f"; if false means that a reply is not trained on, give --rename={key}:train"
+                raise Refusal(f"{name} looks like a loss flag, {advice}")
+            if calls and _looks_like_call(key, value):
+                raise Refusal(f"{name} looks like a tool call, {advice}")
+
+    def refuse_media(self) -> None:
+        """Without its picture, a record would teach the model to make up what it sees."""
+        kind = self.peek("type")
+        is_media_part = isinstance(kind, str) and kind.removeprefix("input_") in MEDIA and not self.peek("text")
+        name = kind if is_media_part else next(filter(self.peek, MEDIA), None)
+        if name:
+            raise Refusal(
+                f"the record has images or other media ({name}), but content must be text; leave such records out, or "
+                f"if the text stands alone, give --rename={name}:unused"
+            )
+
+
+def _turns_loss_off(key: str, value: Any) -> bool:
+    """True for `loss_mask: [0, 1]` and `ignore: true`. False for `loss_mask: [1, 1]`, and for `loss: 0.4`."""
+    flags = {_BOOLEANS.get(str(flag).lower()) for flag in as_list(value)}
+    trains_everything = flags == {not _INVERTED_FLAG.search(key)}
+    return None not in flags and not trains_everything
+
+
+def _looks_like_call(key: str, value: Any) -> bool:
+    """True for `toolcalls: [{...}]` and `recipient: "functions.tide"`. False for `recipient: "Bo"`."""
+    has_name_of_call = re.match(r"(tool|function)_?(call|use)s?$|recipient$", key)
+    return bool(has_name_of_call and re.search(r"[{(]|^functions\.", str(value)))
+
+
+@contextlib.contextmanager
+def reading(value: dict[str, Any], unused: set[str], prefix: str) -> Iterator[Fields]:
+    """Reads one of many objects with the same prefix, so that taking a field here does not hide another's."""
+    unused_here: set[str] = set()
+    yield Fields(value, unused_here, prefix)
+    unused |= unused_here
+
+
+def as_list(value: Any) -> list:
+    return value if isinstance(value, list) else [value]
+
+
+def refuse_deep_nesting(value: Any, depth: int = 0) -> None:
+    if isinstance(value, (dict, list)):
+        if depth == _MAX_DEPTH:
+            raise Refusal(f"the record is nested more than {_MAX_DEPTH} deep")
+        for child in value.values() if isinstance(value, dict) else value:
+            refuse_deep_nesting(child, depth + 1)
+
+
+def parse_json(value: Any, what: str) -> Any:
+    """Tables and some data sets hold JSON as text. Any other value is returned as it is."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{what} must be JSON ({error}), not {value[:40]!r}") from None
+    refuse_deep_nesting(value)
+    return value
+
+
+def text_of(value: Any, what: str) -> str:
+    """Returns the text of a string, a null or a list of text parts."""
+    texts = [_text_of_part(part) for part in value] if isinstance(value, list) else ["" if value is None else value]
+    if not all(isinstance(text, str) for text in texts):
+        raise Refusal(f"{what} must be text, or a list of text parts, not {str(value)[:60]!r}")
+    text = "".join(texts)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Refusal(f"{what} holds half a character, the lone surrogate {text[error.start]!a}") from None
+    return text
+
+
+def _text_of_part(part: Any) -> Any:
+    if isinstance(part, dict):
+        fields = Fields(part, set())
+        fields.refuse_media()
+        if str(part.get("type", "text")).endswith("text") and ("text" in fields or "value" in fields):
+            return fields.take("text", "value") or ""
+    return part
