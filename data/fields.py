@@ -29,8 +29,9 @@ class Fields:
         self._prefix = prefix
         # A field that a record lacks is null in Parquet, and empty in a table.
         unused |= {prefix + key for key, value in self._values.items() if value not in (None, "", [], {})}
-        shadowed = [key for key in record if record[key] is not self._values[key.strip().lower()]]
-        unused |= {f"{prefix}{key} (a second spelling)" for key in shadowed}
+        if len(self._values) < len(record):
+            shadowed = [key for key in record if record[key] is not self._values[key.strip().lower()]]
+            unused |= {f"{prefix}{key} (a second spelling)" for key in shadowed}
         self.names = ", ".join(list(record)[:12]) or "(none)"
 
     def __contains__(self, key: str) -> bool:
@@ -105,10 +106,10 @@ def as_list(value: Any) -> list:
 
 
 def refuse_deep_nesting(value: Any, depth: int = 0) -> None:
-    if isinstance(value, (dict, list)):
-        if depth == _MAX_DEPTH:
-            raise Refusal(f"the record is nested more than {_MAX_DEPTH} deep")
-        for child in value.values() if isinstance(value, dict) else value:
+    if depth == _MAX_DEPTH:
+        raise Refusal(f"the record is nested more than {_MAX_DEPTH} deep")
+    for child in value.values() if isinstance(value, dict) else as_list(value):
+        if isinstance(child, (dict, list)):
             refuse_deep_nesting(child, depth + 1)
 
 

@@ -93,7 +93,11 @@ def read(path: Path, progress: Callable[[int], object], is_header: IsHeader, ski
     """Yields (line, Piece or record). `progress` is told how many more of the file's bytes have been read."""
     with open(path, "rb") as raw:
         compression = _COMPRESSIONS.get(raw.peek(4)[:4]) or _COMPRESSIONS.get(raw.peek(2)[:2])
-        file = _decompressed(raw, compression)
+        file: Any = gzip.GzipFile(fileobj=raw) if compression == "gzip" else raw
+        if compression == "zstd":
+            import pyarrow
+
+            file = io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
         try:
             done = 0
             for line, value in _values(path, file, is_header, skip):
@@ -105,14 +109,6 @@ def read(path: Path, progress: Callable[[int], object], is_header: IsHeader, ski
             if not compression:
                 raise
             raise Refusal(f"{path}: the {compression} data is damaged or cut short ({error})") from None
-
-
-def _decompressed(raw: Any, compression: str | None) -> Any:
-    if compression == "zstd":
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
-    return gzip.GzipFile(fileobj=raw) if compression else raw
 
 
 def _values(path: Path, file: Any, is_header: IsHeader, skip: Skip) -> Iterator[tuple[int, Any]]:
@@ -237,7 +233,6 @@ def _from_arrow(value: Any, kind: Any, inside_a_tool: bool = False) -> Any:
 
 
 def _parquet(path: Path, file: Any) -> Iterator[tuple[int, Any]]:
-    import pyarrow
     import pyarrow.parquet
 
     row = 0

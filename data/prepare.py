@@ -101,7 +101,7 @@ class _Writer:
 
 
 class _Reader:
-    """Yields the inputs' usable records, tokenized, and counts everything else for the summary."""
+    """Reads and tokenizes the inputs' usable records, and counts everything else for the summary."""
 
     def __init__(self, options: Options) -> None:
         self.conversations: bool | None = None
@@ -226,7 +226,7 @@ def _check_usable(item: Item) -> None:
             raise Unusable("no assistant reply")
     elif not any(map(chat.is_trained, item)):
         has_reply = any(message["role"] == "assistant" and not records.is_empty(message) for message in item)
-        raise Unusable("every reply is marked as not to be learnt" if has_reply else "no assistant reply")
+        raise Unusable("every reply is marked as context only" if has_reply else "no assistant reply")
 
 
 def _chat_template(name: str | None) -> str | None:

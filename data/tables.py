@@ -61,6 +61,6 @@ def _find_header(path: Path, lines: list[str], usual: str, is_header: IsHeader) 
                 return above, separator, names
     first = next(line for line in lines if line.strip()).strip()
     raise Refusal(
-        f"{path}:1: the table has no header that names known fields, such as prompt and completion, or text; it begins "
-        f"{first[:80]!r}. Add one, or give --rename=OLD:NEW, --text_field or --convert=FILE.py"
+        f"{path}:1: the table has no header with known fields, such as prompt or text, in its first {_HEADER_LINES} "
+        f"lines; it begins {first[:80]!r}. Add one, or give --rename=OLD:NEW, --text_field or --convert=FILE.py"
     )

@@ -12,7 +12,6 @@ import json
 import os
 import re
 import signal
-from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -82,17 +81,21 @@ class Template:
         if today := variables.pop("today", None):
             variables["chat_template"] = _with_date(self._tokenizer.get_chat_template(tools=tools), str(today))
         messages = [self._with_structured_content(message) for message in messages]
+        previous_handler = signal.signal(signal.SIGPROF, _raise_timeout)
+        signal.setitimer(signal.ITIMER_PROF, _SECONDS)
         try:
-            with _time_limit():
-                return self._tokenizer.apply_chat_template(
-                    messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **variables
-                )
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **variables
+            )
         except _Timeout:
             raise Refusal(f"the chat template has not finished with this conversation after {_SECONDS} s") from None
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and may raise anything
             raise Refusal(f"the chat template refuses this conversation: {error}") from None
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            signal.signal(signal.SIGPROF, previous_handler)
 
     def _with_structured_content(self, message: Message) -> Message:
         """A template may want content as parts, or a tool's result as data that it turns into JSON itself."""
@@ -145,11 +148,11 @@ class Template:
             raise Refusal("the chat template ends a reply with no special token; try --chat_template=plain")
         return Turn(prompt, written[: ends[-1]], written[ends[-1] :])
 
-    def _after_header(self, history: list[Message], reply: Message, tools: list | None, thinks: bool) -> list[str]:
+    def _after_header(self, history: list, reply: Message, tools: list | None, thinking: bool) -> tuple[str, str]:
         """Returns what the rendered reply and the prompt each have after the assistant's header, which they share."""
         marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + MARK}]
-        prompt = self.render(marked, tools, prompt=True, thinking=thinks)
-        whole = self.render([*marked, reply], tools, thinking=thinks)
+        prompt = self.render(marked, tools, prompt=True, thinking=thinking)
+        whole = self.render([*marked, reply], tools, thinking=thinking)
         if MARK not in prompt or MARK not in whole:
             raise Refusal("the chat template leaves out the message before a reply; try --chat_template=plain")
         prompt, whole = (text.rpartition(MARK)[2] for text in (prompt, whole))
@@ -158,7 +161,7 @@ class Template:
             header = re.sub(r"<[^<>]*\Z", "", header)  # the two may begin different tags alike
             if CLOSE not in prompt:
                 header = header.partition(OPEN)[0]
-        return [whole[len(header) :], prompt[len(header) :]]
+        return whole[len(header) :], prompt[len(header) :]
 
     def text_after_reply(self, history: list[Message], index: int, tools: list | None, thinking: bool) -> str:
         """Returns the part of the next prompt that follows history[index], however the template rewrites that reply."""
@@ -237,15 +240,5 @@ def _with_date(source: str, today: str) -> str:
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(day.strftime(call[2])), source)
 
 
-@contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
-    def interrupt(*_: object) -> None:
-        raise _Timeout
-
-    previous = signal.signal(signal.SIGPROF, interrupt)
-    signal.setitimer(signal.ITIMER_PROF, _SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous)
+def _raise_timeout(*_: object) -> None:
+    raise _Timeout
