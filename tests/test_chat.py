@@ -23,8 +23,9 @@ from test_ranks import torchrun
 import sample
 import train
 from common.errors import Refusal
-from data import loader, prepare, records, template, tokenizer, workers
+from data import loader, prepare, records, template, workers
 from data.chat import Chat
+from data.tokenizer import of_bytes
 from engine.device import host_empty
 
 PUBLISHED = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -58,9 +59,9 @@ TOOLS = [
 ]
 
 
-def codec_for(source):
+def tokenizer_for(source):
     """Bytes, and whatever looks like a special token in the template."""
-    table = tokenizers.Tokenizer.from_str(tokenizer.of_bytes()["tokenizer.json"].decode())
+    table = tokenizers.Tokenizer.from_str(of_bytes()["tokenizer.json"].decode())
     table.add_special_tokens(
         ["<s>", "</s>", *sorted(set(re.findall(r"<[|｜][^|｜<>]+[|｜]>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]", source)))]
     )
@@ -69,19 +70,19 @@ def codec_for(source):
     )
 
 
-def trained_texts(codec, rows):
-    """Each run of trained tokens, with all that is before it in its row."""
-    for ids, mask in rows:
+def trained_texts(tokenizer, sequences):
+    """Each run of trained tokens, with all that is before it in its sequence."""
+    for ids, mask in sequences:
         edges = np.flatnonzero(np.diff(mask.astype(int), prepend=0, append=0))
-        yield from ((ids[:a].tolist(), codec.decode(ids[a:b])) for a, b in zip(edges[::2], edges[1::2]))
+        yield from ((ids[:a].tolist(), tokenizer.decode(ids[a:b])) for a, b in zip(edges[::2], edges[1::2]))
 
 
-def random_conversation(chance, turns, reasons, with_tools):
+def random_conversation(rng, turns, reasons, with_tools):
     words = iter(f"w{i}x" for i in range(10**6))
-    messages = [{"role": "system", "content": next(words)}] * (chance.random() < 0.5)
+    messages = [{"role": "system", "content": next(words)}] * (rng.random() < 0.5)
     for _ in range(turns):
         messages.append({"role": "user", "content": next(words)})
-        for calls in [True] * (with_tools and chance.random() < 0.5) + [False]:
+        for calls in [True] * (with_tools and rng.random() < 0.5) + [False]:
             call = {
                 "id": f"{len(messages):09}",
                 "type": "function",
@@ -92,7 +93,7 @@ def random_conversation(chance, turns, reasons, with_tools):
                 if calls
                 else {"role": "assistant", "content": next(words)}
             )
-            messages.append(reply | ({"reasoning": next(words)} if reasons and chance.random() < 0.6 else {}))
+            messages.append(reply | ({"reasoning": next(words)} if reasons and rng.random() < 0.6 else {}))
             messages += [{"role": "tool", "content": next(words), "tool_call_id": call["id"]}] * calls
     return messages
 
@@ -100,20 +101,20 @@ def random_conversation(chance, turns, reasons, with_tools):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_reply_is_trained_once_after_the_prompt_of_inference(name):
     source = (PUBLISHED / f"{name}.jinja").read_text()
-    codec, chance = codec_for(source), random.Random(name)
-    chat = Chat(codec)
+    tokenizer, rng = tokenizer_for(source), random.Random(name)
+    chat = Chat(tokenizer)
     field = next((field for field in ("reasoning_content", "thinking") if re.search(rf"[.'\"]{field}\b", source)), None)
     with_tools = "tool_calls" in source and not re.search("deepseek|mistral_v2", name)  # these take no tools' results
     for turns in (1, 2, 3, 3, 4, 19):
-        messages = random_conversation(chance, turns, bool(field) or "deepseek" in name, with_tools)
+        messages = random_conversation(rng, turns, bool(field) or "deepseek" in name, with_tools)
         if "Conversation roles must alternate" in source and "system" not in source:
             messages = [message for message in messages if message["role"] != "system"]
         tools = TOOLS if with_tools else None
         encoded = chat.encode(messages, tools)
         places = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        for i, (prompt, text) in zip(places, trained_texts(codec, encoded.sequences), strict=True):
+        for i, (prompt, text) in zip(places, trained_texts(tokenizer, encoded.sequences), strict=True):
             assert sorted(re.findall(r"w\d+x", text)) == sorted(re.findall(r"w\d+x", json.dumps(messages[i])))
-            assert codec.encode(text)[-1] in encoded.stop_ids and text.count("<think>") <= text.count("</think>")
+            assert tokenizer.encode(text)[-1] in encoded.stop_ids and text.count("<think>") <= text.count("</think>")
             thinks = "reasoning" in messages[i]
             switches = {"reasoning_effort": "high"} if thinks and "medium" in name else {}
             history = [
@@ -124,19 +125,19 @@ def test_each_reply_is_trained_once_after_the_prompt_of_inference(name):
                 history = [
                     h | {"content": "\n\n" * ("reasoning" in m) + h["content"]} for h, m in zip(history, messages)
                 ]
-            assert prompt == codec.apply_chat_template(
+            assert prompt == tokenizer.apply_chat_template(
                 history, tools, add_generation_prompt=True, return_dict=False, enable_thinking=thinks, **switches
             )
-            assert (codec.decode(prompt[-12:]) + text).rpartition("<think>")[2].count("</think>") <= 1
+            assert (tokenizer.decode(prompt[-12:]) + text).rpartition("<think>")[2].count("</think>") <= 1
         assert not any("reply" in warning or "reasoning" in warning for warning in encoded.warnings)
 
 
 def test_a_glm_reply_ends_with_the_next_roles_token():
-    codec = codec_for((PUBLISHED / "glm4moe.jinja").read_text())
-    encoded = Chat(codec).encode(random_conversation(random.Random(1), 3, False, True), TOOLS)
-    texts = [text for _, text in trained_texts(codec, encoded.sequences)]
+    tokenizer = tokenizer_for((PUBLISHED / "glm4moe.jinja").read_text())
+    encoded = Chat(tokenizer).encode(random_conversation(random.Random(1), 3, False, True), TOOLS)
+    texts = [text for _, text in trained_texts(tokenizer, encoded.sequences)]
     assert all(text.endswith("<|observation|>" if "tide" in text else "<|user|>") for text in texts)
-    assert sorted(codec.convert_ids_to_tokens(list(encoded.stop_ids))) == ["<|observation|>", "<|user|>"]
+    assert sorted(tokenizer.convert_ids_to_tokens(list(encoded.stop_ids))) == ["<|observation|>", "<|user|>"]
 
 
 def turn(role, content, **more):
@@ -192,21 +193,22 @@ LATE = "'' if m.role == 'system' else (messages[0].content + '/' if loop.last el
     ids=range(10),
 )
 def test_odd_templates(source, messages, expected):
-    codec = codec_for(source)
+    tokenizer = tokenizer_for(source)
     assert [
-        (codec.decode(prompt), text) for prompt, text in trained_texts(codec, Chat(codec).encode(messages).sequences)
+        (tokenizer.decode(prompt), text)
+        for prompt, text in trained_texts(tokenizer, Chat(tokenizer).encode(messages).sequences)
     ] == expected
 
 
 @pytest.mark.parametrize("other", ["m.content", "loop.index ~ m.content"], ids=["plain", "counts its turns"])
-def test_a_long_conversation_is_one_row_and_takes_linear_work(other, monkeypatch):
+def test_a_long_conversation_is_one_sequence_and_takes_linear_work(other, monkeypatch):
     rendered, real, turns = [], template.Template.render, 1000 if other == "m.content" else 30
     monkeypatch.setattr(
         template.Template, "render", lambda self, ms, *a, **k: rendered.append(len(ms)) or real(self, ms, *a, **k)
     )
-    codec, messages = codec_for(odd(other=other)), [ASK, PLAIN] * turns
-    ((ids, mask),) = Chat(codec).encode(messages).sequences
-    assert codec.decode(ids) == codec.apply_chat_template(messages, tokenize=False) and mask.sum() == 5 * turns
+    tokenizer, messages = tokenizer_for(odd(other=other)), [ASK, PLAIN] * turns
+    ((ids, mask),) = Chat(tokenizer).encode(messages).sequences
+    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, tokenize=False) and mask.sum() == 5 * turns
     assert turns < 1000 or sum(rendered) < 20 * turns
 
 
@@ -214,7 +216,7 @@ CALL = {"name": "tide", "arguments": {"quay": "Sligo"}}
 USE = [ASK, turn("assistant", None, tool_calls=[{"function": CALL}]), turn("tool", "high"), turn("assistant", "High.")]
 
 
-def test_tool_use_in_every_form_gives_the_same_rows():
+def test_tool_use_in_every_form_gives_the_same_sequences():
     as_text = CALL | {"arguments": json.dumps(CALL["arguments"])}
     share = [("human", "Q"), ("function_call", json.dumps(CALL)), ("observation", "high"), ("gpt", "High.")]
     forms = [
@@ -462,8 +464,8 @@ def test_a_tokenizer_under_the_wrong_class_keeps_its_white_space_and_one_templat
 
 
 def spread_of_lengths(n=300):
-    chance = random.Random(0)
-    records = [{"prompt": f"{i}?", "completion": "a" * int(chance.lognormvariate(3.5, 0.9) + 1)} for i in range(n)]
+    rng = random.Random(0)
+    records = [{"prompt": f"{i}?", "completion": "a" * int(rng.lognormvariate(3.5, 0.9) + 1)} for i in range(n)]
     prepared(records, tokenizer=LETTERS)
     return loader.Dataset("set").split("train", 512, 257)
 
@@ -487,8 +489,8 @@ def test_step_tokens_resumes_exactly_and_on_any_ranks():
     assert run(chats, **usual) == whole
     assert_same(saved("out/latest"), saved("whole/latest"))
     torchrun(2, **usual, out_dir="ranks", max_iters=3)
-    for ours, expected in zip(run(chats, "ranks", **usual), whole, strict=True):
-        assert ours == pytest.approx(expected, rel=1e-5)
+    for found, expected in zip(run(chats, "ranks", **usual), whole, strict=True):
+        assert found == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.slow

@@ -19,8 +19,9 @@ from helpers import ROOT, TEXT, finish, flags, log, run, start
 import sample
 import train
 from common.errors import Refusal
-from data import files, loader, prepare, store, tokenizer
+from data import files, loader, prepare, store
 from data.chat import Chat
+from data.tokenizer import fetch, load, of_characters
 
 LETTERS = str(ROOT / "tests/stored/format1/data/tokenizer")  # bytes and one special token, <end>
 DOCUMENTS = [{"text": "Grüße aus Köln\nzweite Zeile"}, {"text": "日本語 \u2028 😀"}, {"text": 'a "quoted" ] word'}]
@@ -114,16 +115,16 @@ def test_every_record_shape_gives_the_same_tokens_and_mask():
 
 def test_a_template_that_trims_and_rewrites_earlier_turns():
     """As Qwen3's does: reasoning is dropped from all but the last reply, and rebuilt there."""
-    codec = tokenizer.load(tokenizer.fetch(LETTERS))
-    codec.chat_template = (
+    tokenizer = load(fetch(LETTERS))
+    tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role + '> ' }}{% set parts = m.content.split('</r>') %}"
         "{% if loop.last and parts | length > 1 %}{{ '<r>' + parts[0].split('<r>')[-1] + '</r>' }}{% endif %}"
         "{{ parts[-1] | trim }} <end>{% endfor %}{% if add_generation_prompt %}assistant> {% endif %}"
     )
     contents = ("q", "<r>hm</r> one ", "q", "<r>so</r>two\n")
-    encoded = Chat(codec).encode([{"role": r, "content": c} for r, c in zip(ROLES[1:], contents)])
+    encoded = Chat(tokenizer).encode([{"role": r, "content": c} for r, c in zip(ROLES[1:], contents)])
     ids, mask = encoded.sequences[-1]
-    assert codec.decode(ids[mask == 1]) == "<r>so</r>two <end>" and encoded.stop_ids == {256}
+    assert tokenizer.decode(ids[mask == 1]) == "<r>so</r>two <end>" and encoded.stop_ids == {256}
 
 
 def test_text_that_spells_a_special_token_stays_text():
@@ -202,11 +203,11 @@ def test_the_split_is_reproducible_and_loses_nothing(capsys):
         return bytes(train_ids).decode(), bytes(np.fromfile("set/val.bin", np.uint16).tolist()).decode()
 
     records = [{"text": f"{i:03}"} for i in range(200)]
-    ours, held = split(records, "in.jsonl")
-    assert (ours, held) == split(records, "in.jsonl") and len(held.split()) == 20
-    assert sorted((ours + held).split()) == [record["text"] for record in records]
-    ours, held = split(TEXT * 300, "in.txt")
-    assert ours + held == TEXT * 300 and len(held) == len(TEXT) * 30
+    trained, held = split(records, "in.jsonl")
+    assert (trained, held) == split(records, "in.jsonl") and len(held.split()) == 20
+    assert sorted((trained + held).split()) == [record["text"] for record in records]
+    trained, held = split(TEXT * 300, "in.txt")
+    assert trained + held == TEXT * 300 and len(held) == len(TEXT) * 30
     summary = capsys.readouterr().out
     assert "train: 1 record," in summary and "val: the end of the text," in summary
 
@@ -222,24 +223,24 @@ def test_an_ascii_locale():
 
 
 def test_gpt2_equals_the_hub_tokenizer_across_pieces(gpt2):
-    codec, text = transformers.AutoTokenizer.from_pretrained(gpt2), (TEXT + "  héllo <|endoftext|>\n\n") * 300
-    expected = codec.encode(text, split_special_tokens=True)
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(gpt2), (TEXT + "  héllo <|endoftext|>\n\n") * 300
+    expected = tokenizer.encode(text, split_special_tokens=True)
     assert len(text) > 2 * files._READ and prepared(text, "in.txt", tokenizer="gpt2") == [*expected, 50256]
     ids, mask = prepared([{"messages": CHAT}], "in.jsonl", "--chat_template=plain", tokenizer="gpt2")
-    assert codec.decode([i for i, on in zip(ids, mask) if on]) == f"{TURNS[2]}<|endoftext|>{TURNS[4]}<|endoftext|>"
+    assert tokenizer.decode([i for i, on in zip(ids, mask) if on]) == f"{TURNS[2]}<|endoftext|>{TURNS[4]}<|endoftext|>"
 
 
 def test_ids_beyond_16_bits():
     Path("wide").mkdir()
-    for name, content in tokenizer.of_characters({chr(0x10000 + i): i for i in range(70_000)}).items():
+    for name, content in of_characters({chr(0x10000 + i): i for i in range(70_000)}).items():
         Path("wide", name).write_bytes(content)
     assert prepared([{"text": chr(0x10000 + 69_999) * 40}], tokenizer="wide") == [69_999] * 40
     assert run("set", vocab_size=None, max_iters=1, eval_iters=0)[0]["loss"] == pytest.approx(np.log(70_000), abs=0.3)
 
 
 def test_padding_is_small_and_long_conversations_are_reported():
-    chance = random.Random(0)
-    lengths = [int(chance.lognormvariate(5, 0.9)) + 1 for _ in range(400)]
+    rng = random.Random(0)
+    lengths = [int(rng.lognormvariate(5, 0.9)) + 1 for _ in range(400)]
     prepared([{"prompt": "q" * (n // 3), "completion": "a" * n} for n in lengths], tokenizer=LETTERS)
     split = loader.Dataset("set").split("train", 512, 257)
     assert f"{sum(n // 3 + n + 22 > 513 for n in lengths)} of 400 conversations are longer" in split.note
@@ -253,17 +254,19 @@ def test_padding_is_small_and_long_conversations_are_reported():
 @pytest.mark.slow
 def test_the_loss_on_conversations_equals_transformers_on_each_alone(instruct):
     chats = [CHAT, CHAT[1:3], CHAT[:3], [CHAT[3], {"role": "assistant", "content": TEXT[:150]}], CHAT[1:]]
-    codec = transformers.AutoTokenizer.from_pretrained(instruct)
-    theirs, total, targets = transformers.AutoModelForCausalLM.from_pretrained(instruct, dtype=torch.float32), 0.0, 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(instruct)
+    reference, total, targets = transformers.AutoModelForCausalLM.from_pretrained(instruct, dtype=torch.float32), 0.0, 0
     for chat in chats:
-        ids = torch.tensor([codec.apply_chat_template(chat, return_dict=False)])
+        ids = torch.tensor([tokenizer.apply_chat_template(chat, return_dict=False)])
         labels = torch.full_like(ids, -100)
         for i in (i for i, message in enumerate(chat) if message["role"] == "assistant"):
-            a = len(codec.apply_chat_template(chat[:i], add_generation_prompt=True, return_dict=False))
-            b = len(codec.apply_chat_template(chat[: i + 1], return_dict=False)) - 1  # the newline after the turn's end
+            a = len(tokenizer.apply_chat_template(chat[:i], add_generation_prompt=True, return_dict=False))
+            b = (
+                len(tokenizer.apply_chat_template(chat[: i + 1], return_dict=False)) - 1
+            )  # the newline after the turn's end
             labels[0, a:b] = ids[0, a:b]
         with torch.no_grad():
-            total += theirs(ids, labels=labels).loss.item() * (n := int((labels >= 0).sum()))
+            total += reference(ids, labels=labels).loss.item() * (n := int((labels >= 0).sum()))
         targets += n
     Path("val.jsonl").write_text(json.dumps([{"messages": chat} for chat in chats]))
     prepared([{"messages": chat} for chat in chats], "in.jsonl", "--val=val.jsonl", tokenizer=instruct)

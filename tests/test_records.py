@@ -13,15 +13,16 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 from helpers import run
-from test_chat import PUBLISHED, TOOLS, codec_for, random_conversation, trained_texts, turn
+from test_chat import PUBLISHED, TOOLS, random_conversation, tokenizer_for, trained_texts, turn
 from test_prepare import prepared
 from test_pretrained import edit_config
 from test_zoo import make
 
 import sample
 from common.errors import Refusal
-from data import loader, records, tokenizer
+from data import loader, records
 from data.chat import Chat
+from data.tokenizer import fetch, load
 
 STYLES = ["qwen3", "gptoss", "mistral_medium_3_5", "llama3_1", "glm4moe", "smollm2"]
 ASK, DONE = turn("user", "When?"), turn("assistant", "Soon.")
@@ -37,14 +38,14 @@ PARTS = (  # takes reasoning as a part, and ids of nine characters
 
 @pytest.fixture
 def prepare_with(capsys):
-    """Returns all the rows as text with the trained parts in [[ ]], and the summary's lines of counts."""
+    """Returns all the sequences as text with the trained parts in [[ ]], and the summary's lines of counts."""
 
     def prepare_with(style, content, *words, name="in.jsonl"):
-        codec = codec_for(PARTS if style == "parts" else (PUBLISHED / f"{style}.jinja").read_text())
-        codec.save_pretrained("codec")
-        ids, mask = prepared(content, name, *words, tokenizer="codec")
+        tokenizer = tokenizer_for(PARTS if style == "parts" else (PUBLISHED / f"{style}.jinja").read_text())
+        tokenizer.save_pretrained("styled")
+        ids, mask = prepared(content, name, *words, tokenizer="styled")
         runs = itertools.groupby(zip(ids, mask), key=lambda pair: pair[1])
-        text = "".join(("[[{}]]" if on else "{}").format(codec.decode([i for i, _ in run])) for on, run in runs)
+        text = "".join(("[[{}]]" if on else "{}").format(tokenizer.decode([i for i, _ in run])) for on, run in runs)
         return text, capsys.readouterr().out.partition("the first conversation")[0]
 
     return prepare_with
@@ -123,7 +124,7 @@ BARE = [{"name": "tide", "description": "d", "parameters": {"quay": {"type": "st
 
 
 @pytest.mark.parametrize(
-    ("style", "content", "in_the_rows", "in_the_summary"),
+    ("style", "content", "in_the_text", "in_the_summary"),
     [
         ("qwen3", [dict(input=[ASK], output="Soon.", reasoning="off")], "[[Soon.", "records: reasoning"),
         ("qwen3", chat(ASK, turn("assistant", ""), ASK, DONE), "assistant\n<|im_end|>", "an empty reply"),
@@ -160,9 +161,9 @@ BARE = [{"name": "tide", "description": "d", "parameters": {"quay": {"type": "st
     ],
     ids=lambda value: re.sub(r"\W+", " ", value) if isinstance(value, str) else "",
 )
-def test_it_is_right_or_counted(style, content, in_the_rows, in_the_summary, prepare_with):
+def test_it_is_right_or_counted(style, content, in_the_text, in_the_summary, prepare_with):
     text, summary = prepare_with(style, content)
-    assert in_the_rows in text and in_the_summary in summary
+    assert in_the_text in text and in_the_summary in summary
 
 
 def nested(depth):
@@ -262,18 +263,18 @@ COUNTED_AS = {  # what the summary says where a marker under these keys is not w
 }
 
 
-def marked(value, path, chance, markers):
+def marked(value, path, rng, markers):
     """Each @ becomes a marker of its own, and objects gain unknown keys that hold more."""
     if isinstance(value, list):
-        return [marked(it, path, chance, markers) for it in value]
+        return [marked(child, path, rng, markers) for child in value]
     if isinstance(value, dict):
-        odd = chance.choice(["@", ["@"], {"deep": "@"}])
+        odd = rng.choice(["@", ["@"], {"deep": "@"}])
         value = value | (
-            {f"odd{len(markers)}x": odd} if chance.random() < 0.4 and not re.search("properties|odd", path) else {}
+            {f"odd{len(markers)}x": odd} if rng.random() < 0.4 and not re.search("properties|odd", path) else {}
         )
         return {
-            marked(key, path, chance, markers): marked(it, f"{path}/{key}", chance, markers)
-            for key, it in value.items()
+            marked(key, path, rng, markers): marked(child, f"{path}/{key}", rng, markers)
+            for key, child in value.items()
         }
     if isinstance(value, str) and "@" in value:
         markers[marker := f"m{len(markers)}z"] = path
@@ -284,11 +285,11 @@ def marked(value, path, chance, markers):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("seed", range(4))
 def test_a_marker_at_any_place_is_in_the_tokens_or_the_summary(style, seed, prepare_with):
-    chance, markers, record = random.Random(f"{style}{seed}"), {}, copy.deepcopy(FULL)
+    rng, markers, record = random.Random(f"{style}{seed}"), {}, copy.deepcopy(FULL)
     if seed % 2:
         del record["messages"][3:5]
     try:
-        text, summary = prepare_with(style, [marked(record, "", chance, markers)])
+        text, summary = prepare_with(style, [marked(record, "", rng, markers)])
     except Refusal as refusal:
         assert style == "smollm2" and "cannot write tool calls" in str(refusal)
         return
@@ -303,24 +304,24 @@ def test_a_marker_at_any_place_is_in_the_tokens_or_the_summary(style, seed, prep
 
 @pytest.mark.parametrize("style", ["mistral_medium_3_5", "qwen3_5_think", "gptoss"])
 def test_a_tool_loop_with_reasoning_is_trained_after_the_prompt_of_inference(style):
-    codec, field = (
-        codec_for((PUBLISHED / f"{style}.jinja").read_text()),
+    tokenizer, field = (
+        tokenizer_for((PUBLISHED / f"{style}.jinja").read_text()),
         "thinking" if "oss" in style else "reasoning_content",
     )
     call = {"id": "123456789", "type": "function", "function": CALL}
-    given = [
+    history = [
         ASK,
         turn("assistant", "", tool_calls=[call], **{field: "Hm."}),
         RESULT | {"tool_call_id": call["id"]},
         DONE | {field: "So."},
     ]
-    rows = Chat(codec).encode(records.recognise({"messages": given}, set()), TOOLS).sequences
+    sequences = Chat(tokenizer).encode(records.recognise({"messages": history}, set()), TOOLS).sequences
     switch = {"reasoning_effort": "high"} if "mistral" in style else {}
-    for i, (prompt, text) in zip((1, 3), trained_texts(codec, rows), strict=True):
-        assert prompt == codec.apply_chat_template(
-            given[:i], TOOLS, add_generation_prompt=True, return_dict=False, **switch
+    for i, (prompt, text) in zip((1, 3), trained_texts(tokenizer, sequences), strict=True):
+        assert prompt == tokenizer.apply_chat_template(
+            history[:i], TOOLS, add_generation_prompt=True, return_dict=False, **switch
         )
-        assert given[i][field] in text and ("[THINK]" in text) == ("mistral" in style)
+        assert history[i][field] in text and ("[THINK]" in text) == ("mistral" in style)
 
 
 @pytest.mark.parametrize("style", ["qwen3", "gptoss", "glm4moe"])
@@ -342,9 +343,9 @@ def test_the_day_and_other_variables_can_be_fixed_and_sampling_takes_them(prepar
     fixed = '--template_args={"today": "2020-02-29", "reasoning_effort": "low"}'
     text, summary = prepare_with("gptoss", chat(ASK, DONE), fixed)
     assert "2020-02-29" in text and "Reasoning: low" in text and "warning" not in summary
-    codec = tokenizer.load(tokenizer.fetch("codec"))
-    prompt = sample._prompt(sample.Options(chat=True, start="When?", template_args=fixed.partition("=")[2]), codec)
-    assert text.startswith(codec.decode(prompt) + "[[")
+    tokenizer = load(fetch("styled"))
+    prompt = sample._prompt(sample.Options(chat=True, start="When?", template_args=fixed.partition("=")[2]), tokenizer)
+    assert text.startswith(tokenizer.decode(prompt) + "[[")
     assert str(datetime.date.today()) in prepare_with("gptoss", chat(ASK, DONE))[0]
     with pytest.raises(Refusal, match="--template_args must be JSON"):
         prepare_with("gptoss", chat(ASK, DONE), "--template_args=high")
@@ -354,15 +355,15 @@ def test_faults_of_tokenizers_and_configs(tokens, capsys):
     Path("tekken").mkdir()
     Path("tekken/tekken.json").write_text("{}")
     with pytest.raises(Refusal, match="its tekken.json is not read"):
-        tokenizer.fetch("tekken")
+        fetch("tekken")
 
     make("ministral3")
     rope = json.loads(Path("source/config.json").read_text())["rope_parameters"]
     edit_config(rope_parameters=rope | {"attn_factor": 0.9})
-    codec = codec_for("")
-    codec.save_pretrained("source")
-    codec.add_tokens(["<ebb>"])
-    codec.save_pretrained("more")
+    tokenizer = tokenizer_for("")
+    tokenizer.save_pretrained("source")
+    tokenizer.add_tokens(["<ebb>"])
+    tokenizer.save_pretrained("more")
     prepared([{"text": "the <ebb> " * 9}], tokenizer="more")
     run("set", init_from="source", lora_rank=2, max_iters=1, eval_iters=0)
     err = capsys.readouterr().err
