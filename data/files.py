@@ -201,11 +201,11 @@ def _json(path: Path, text: str, chunks: Iterator[str]) -> Iterator[tuple[int, A
             value, end = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
             end = len(text)
+            error_line = line + text.count("\n", at, error.pos)
             cut_short = error.msg.startswith("Unterminated") or error.pos >= end - 12
             if not cut_short or end - at <= RECORD_LIMIT:
                 if cut_short and read_more():
                     continue
-                error_line = line + text.count("\n", at, error.pos)
                 also = f" at line {error_line}" if error_line != line else ""
                 raise Refusal(f"{path}:{line}: bad JSON: {error.msg.removesuffix(' at')}{also}") from None
         except (RecursionError, ValueError) as error:

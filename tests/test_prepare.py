@@ -141,6 +141,7 @@ def test_text_that_spells_a_special_token_stays_text():
         ('[\n{"text": "a"},\n{"text": "b"}\n', "in.jsonl:4: .*ends inside the array"),
         (LINES.encode() + b'{"text": "caf\xe9"}', "in.jsonl:4: bytes that are not UTF-8"),
         (LINES + '{"text": "\\ud83d"}', "in.jsonl:4: .*surrogate"),
+        (LINES + '{"text": "x",}\n', "in.jsonl:4: bad JSON: [a-zA-Z ]+$"),
         (LINES + '{"text": 5}', "in.jsonl:4: text must be text"),
         (LINES + '"words"', "in.jsonl:4: a record must be an object"),
         ([{"body": "x"}], "in.jsonl:1: .*fields body.*--text_field"),
@@ -158,7 +159,7 @@ def test_text_that_spells_a_special_token_stays_text():
         (gzip.compress(LINES.encode(), mtime=0)[:-9], "in.jsonl: the gzip data is damaged"),
         (parquet(DOCUMENTS)[:-9], "in.jsonl:1: bad Parquet"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_broken_input_is_named_and_the_earlier_set_stays_whole(content, message, monkeypatch):
     monkeypatch.setattr(files, "RECORD_LIMIT", 2000)
