@@ -1,11 +1,11 @@
 """Measures nanomega, on train.py's own step and settings. `python bench.py --help` lists the modes."""
 
 from common.errors import Refusal, quit_on_ctrl_c, run_command
-from common.host import _spin_briefly
+from common.host import limit_openmp_spinning
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # these must come before torch is imported
     quit_on_ctrl_c()
-    _spin_briefly()
+    limit_openmp_spinning()
 
 import json
 from pathlib import Path

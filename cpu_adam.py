@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import math
 import os
 import platform
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -20,11 +20,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import host
-from common.errors import Refusal
+from common.errors import Refusal, warn
 from engine.state import HostState, decays
 from layers.unit import Shapes
 
-USE_KERNEL = True  # False runs `_torch_update`, which is the place to try another optimizer
+USE_KERNEL = True  # False runs `torch_update`, which is the place to try another optimizer
 _SOURCE = Path(__file__).with_name("cpu_adam.cpp")
 # No fused multiply-add: a loop's vector body and its scalar tail must round alike.
 _FLAGS = ["-O3", "-std=c++17", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-pthread"]
@@ -38,43 +38,47 @@ class AdamW(NamedTuple):
     weight_decay: float = 0.0
 
 
-def _torch_update(name: str, w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: int, o: AdamW) -> None:
-    """Update one fp32 tensor in place. Ranks and `state_dir` cut it into flat pieces, if the rule is element-wise."""
+def torch_update(name: str, w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: int, o: AdamW) -> None:
+    """Updates one fp32 tensor in place. Ranks and `state_dir` cut it into flat pieces, if the rule is element-wise."""
     m.lerp_(g, 1 - o.beta1)
     v.mul_(o.beta2).addcmul_(g, g, value=1 - o.beta2)
     w.mul_(1 - o.lr * o.weight_decay)
     w.addcdiv_(m, (v / (1 - o.beta2**step)).sqrt_().add_(o.eps), value=-o.lr / (1 - o.beta1**step))
 
 
-def update(state: HostState, grad: Tensor, scale: float, o: AdamW, threads: int) -> None:
-    """One optimizer step on a unit, with the gradient `scale * grad`."""
-    fused = kernel()
+def update(state: HostState, grad: Tensor, scale: float, adamw: AdamW, threads: int) -> None:
+    """Takes one optimizer step on a unit, with the gradient `scale * grad`. This runs on the Adam lane."""
+    adamw_step = kernel()  # it is in cpu_adam.cpp
     state.step += 1
-    for start, window in state.windows(write=True):
+    for start, planes in state.windows(write=True):
         g = grad[start - state.start :]
-        if fused:
-            pointers = [t if t is None else t.data_ptr() for t in (window.weight, window.lo, g, window.m, window.v)]
-            fused(*pointers, len(window.weight), state.layout.n_decay - start, state.step, threads, scale, *o)
+        if adamw_step:
+            pointers = [t if t is None else t.data_ptr() for t in (planes.weight, planes.lo, g, planes.m, planes.v)]
+            n_decay = state.layout.n_decay - start  # weight decay applies to this many of the first elements
+            adamw_step(*pointers, len(planes.weight), n_decay, state.step, threads, scale, *adamw)
             continue
-        for name, _, cut in state.layout.tensors_in(start, len(window.weight)):
-            shape, part = state.unit.shapes[name], window.cut(cut)
-            tensors: list[Any] = [part.read(), g[cut].float() * scale, part.m, part.v]
-            w, g1, m, v = (t.view(shape if t.numel() == torch.Size(shape).numel() else -1) for t in tensors)
-            rule = o if decays(name, shape) else o._replace(weight_decay=0.0)
-            _torch_update(state.unit.prefix + name, w, g1, m, v, state.step, rule)
-            part.write(w.view(-1))
+        for name, _, cut in state.layout.tensors_in(start, len(planes.weight)):
+            shape = state.unit.shapes[name]
+            piece = planes.cut(cut)
+            flat: list[Any] = [piece.read(), g[cut].float() * scale, piece.m, piece.v]
+            w, gradient, m, v = (t.view(shape if t.numel() == math.prod(shape) else -1) for t in flat)
+            rule = adamw if decays(name, shape) else adamw._replace(weight_decay=0.0)
+            with _NoSharedRandomNumbers():
+                torch_update(state.unit.prefix + name, w, gradient, m, v, state.step, rule)
+            piece.write(w.view(-1))
 
 
-def _check_elementwise(shapes: Shapes) -> None:
-    """For a run that cuts its tensors up: `_torch_update` must do to the pieces what it does to the whole."""
-    generator, rule = torch.Generator().manual_seed(0), AdamW(0.1, weight_decay=0.1)
+def check_elementwise(shapes: Shapes) -> None:
+    """If a run cuts its tensors up, `torch_update` must do to the pieces what it does to the whole."""
+    generator = torch.Generator().manual_seed(0)
+    rule = AdamW(0.1, weight_decay=0.1)
     for name, shape in shapes.items():
         whole = torch.rand(4, *(min(size, 16) for size in shape), generator=generator)  # a weight, g, m and v
         pieces = whole.clone().flatten(1)
-        _torch_update(name, *whole, 1, rule)  # type: ignore[call-arg]
+        torch_update(name, *whole, 1, rule)  # type: ignore[call-arg]
         with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
             for piece in pieces.tensor_split(2, dim=1):
-                _torch_update(name, *piece, 1, rule)  # type: ignore[call-arg]
+                torch_update(name, *piece, 1, rule)  # type: ignore[call-arg]
         if not torch.allclose(whole[0].flatten(), pieces[0], rtol=1e-3, atol=1e-5):
             raise Refusal(f"the optimizer needs all of {name} at once, but state_dir and several ranks cut it up")
 
@@ -86,27 +90,28 @@ class _NoSharedRandomNumbers(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags and not (kwargs or {}).get("generator"):
             raise Refusal(
                 f"the optimizer draws random numbers ({op.overloadpacket.__name__}) from the generator that dropout "
-                "uses; pass it generator=torch.Generator().manual_seed(replay.seed_of(name, step))"
+                "uses; pass it generator=torch.Generator().manual_seed(common.fingerprint.seed_of(name, step))"
             )
         return op(*args, **(kwargs or {}))
 
 
 @functools.cache
 def kernel() -> Callable[..., None] | None:
-    """The compiled kernel, built on first use; None if it is turned off or cannot be built."""
+    """Returns the compiled kernel, which is built on first use, or None if it is turned off or cannot be built."""
     if not USE_KERNEL:
         return None
     try:
         fused = _build().adamw_step
     except (OSError, subprocess.CalledProcessError) as error:
         why = getattr(error, "stderr", "").strip()[-300:] or error
-        print(
-            f"warning: the Adam kernel cannot be built ({why}), so the slower torch update is used. Install a C++ "
+        warn(
+            f"the Adam kernel cannot be built ({why}), so the slower torch update is used. Install a C++ "
             "compiler (apt install g++, dnf install gcc-c++) or point CXX at one.",
-            file=sys.stderr,
+            every_rank=True,
         )
         return None
-    fused.argtypes, fused.restype = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 4 + [ctypes.c_double] * 6, None
+    fused.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 4 + [ctypes.c_double] * 6
+    fused.restype = None
     return fused
 
 

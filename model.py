@@ -1,34 +1,33 @@
 """The GPT: RMSNorm, rotary positions, grouped-query attention and SwiGLU, as pure functions of the weights.
 
-The model owns no tensor. Each part takes `w`, one layer's weights under their Hugging Face names, so that the engine
-can stream the layers through it. `notes` holds what else a part may want to know or to pass on (layers/notes.py).
-A fork edits a part, or overrides it in a subclass, as the families in zoo/ do.
+The model owns no tensor. Each method takes `w`, one layer's weights under their Hugging Face names, so that the engine
+can stream the layers through it. `notes` holds what else a method may want to know or to pass on (layers/notes.py).
+A fork edits a method, or overrides it in a subclass, as the families in zoo/ do.
 
-B rows, T positions, C width, H heads, D head size, V vocabulary.
+B sequences, T positions, C width, H heads, D head size, V vocabulary.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers import block as _assembly
 from layers import rotary
+from layers.architecture import AttentionKind, Model, RunOptions
 from layers.attention import attend
-from layers.lora import Tuning, linear
+from layers.block import for_sequences
+from layers.lora import linear
 from layers.notes import Notes
-from layers.unit import Shapes, Unit, Weights
+from layers.unit import Shapes, Unit, Weights, bound
 
 IGNORE = -100  # a target that carries no loss
 
 
 @dataclass(frozen=True)
-class GPT:
+class GPT(Model):
     n_layer: int
     n_embd: int
     n_head: int
@@ -41,16 +40,13 @@ class GPT:
     biases: tuple[str, ...] = ()  # the projections that have one, such as "q_proj"
     norm_eps: float = 1e-5
     rope_theta: float = 10000.0
-    rope_scaling: tuple[float, ...] = ()  # as layers/rotary.py has it for the rope_type
+    rope_type: str = "llama3"
+    rope_scaling: tuple[float, ...] = ()  # layers/rotary.py says what each rope_type takes
     pad_id: int | None = None  # this token's embedding gets no gradient from its look-ups
     dropout: float = 0.0  # on the embedding and on both branches of each block
-    tile: int = 0  # tokens in a tile of a block's token-wise work; 0 does it in one piece
-    rope_type: str = "llama3"
     windows: tuple[int, ...] = ()  # for each layer, how many keys a query sees; 0 for all
-    tuning: Tuning = Tuning()  # what is frozen, and what has adapters
-    row_length: int = field(default=0, kw_only=True)  # of the run's longest row; 0 if that is not known
 
-    length_multiple: ClassVar[int] = 8  # compiled rows are padded to it, or Inductor would compile for both kinds
+    # The mathematics.
 
     def embed(self, w: Weights, tokens: Tensor, notes: Notes) -> Tensor:  # (B, T) -> (B, T, C)
         table = w["model.embed_tokens.weight"]
@@ -77,10 +73,10 @@ class GPT:
 
     def attend(self, w: Weights, qkv: tuple[Tensor, ...], notes: Notes) -> Tensor:  # -> (B, T, H·D)
         q, k, v = qkv
-        return attend(q, k, v, notes.window, w.get("self_attn.sinks"), long=self.tile > 0, notes=notes)
+        return attend(q, k, v, notes.window, w.get("self_attn.sinks"), notes)
 
     def mlp(self, w: Weights, x: Tensor, notes: Notes) -> Tensor:
-        return mlp(w, x)
+        return swiglu(w, "mlp", x)
 
     def logits(self, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)
         x = self.norm(w, "model.norm", x)
@@ -92,29 +88,17 @@ class GPT:
     def norm(self, w: Weights, name: str, x: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], eps=self.norm_eps) * w[f"{name}.weight"]
 
-    def drop(self, x: Tensor) -> Tensor:  # F.dropout cannot be compiled under vjp for rows of varied length
+    def drop(self, x: Tensor) -> Tensor:  # F.dropout cannot be compiled under vjp for dynamic shapes
         return torch.native_dropout(x, self.dropout, True)[0] if self.dropout else x
 
     # What the weights are, and how they start.
 
     def shapes(self, layer: int) -> Shapes:
-        return attention_shapes(self) | mlp_shapes(self, self.n_hidden)
-
-    def block(self, layer: int) -> Unit:
-        """What the engine streams for that layer: its shapes, and `forward` as a function of (w, x)."""
-        shapes = self.shapes(layer)
-        return block_unit(self, layer, shapes, bound(_assembly.block, self, self.window_of(layer), tuple(shapes)))
-
-    def wired(self, units: list[Unit]) -> list[Unit]:
-        """The place for a fork to say which units give or take side tensors, or add a penalty."""
-        return units
-
-    def window_of(self, layer: int) -> int:
-        window = self.windows[layer] if self.windows else 0
-        return 0 if 0 < self.row_length <= window else window  # one that sees all is none
+        return attention_shapes(self) | swiglu_shapes(self, "mlp")
 
     def init(self, name: str, n: int, generator: torch.Generator) -> Tensor:
-        if name.endswith("norm.weight") or name in _scales(self):
+        """Returns n initial values for the named tensor, which is filled a flat piece at a time."""
+        if is_norm_scale(self, name):
             return torch.ones(n)
         if name.endswith("bias"):
             return torch.zeros(n)
@@ -123,72 +107,68 @@ class GPT:
             std /= math.sqrt(2 * self.n_layer)
         return torch.empty(n).normal_(0, std, generator=generator)
 
+    # The units that stream.py sends through the device. Each has a table of shapes, and one of the methods above.
+
+    def block(self, layer: int) -> Unit:
+        forward = bound(type(self).forward, self)
+        unit = Unit(f"block{layer}", self.shapes(layer), forward, self.init, prefix=f"model.layers.{layer}.")
+        return replace(unit, window=self.windows[layer]) if self.windows else unit
+
+    def wired(self, units: list[Unit]) -> list[Unit]:
+        """A fork says here which units give or take side tensors, or have a penalty."""
+        return units
+
+    def plain_units(self, options: RunOptions) -> list[Unit]:
+        first: Shapes = {"model.embed_tokens.weight": (self.vocab_size, self.n_embd)}
+        last: Shapes = {"model.norm.weight": (self.n_embd,)}
+        if self.tie_embeddings:  # one table of weights is visited at both ends
+            first = last = first | last
+        else:
+            last["lm_head.weight"] = (self.vocab_size, self.n_embd)
+        embedding = Unit("embedding", first, bound(type(self).embed, self), self.init, compilable=False)
+        head = Unit("embedding" if self.tie_embeddings else "head", last, bound(type(self).loss, self), self.init)
+        embedding, *blocks, head = self.wired([embedding, *map(self.block, range(self.n_layer)), head])
+        return [embedding, *(for_sequences(block, options.max_length, options.tile) for block in blocks), head]
+
+    # What the plan and the self-check need to know (see layers/architecture.py).
+
     @property
     def widest(self) -> int:
-        """The most elements that one token has in any array of a block."""
         return max(self.n_hidden, self.n_embd, self.n_head * self.head_dim)
 
+    def attention_kinds(self) -> set[AttentionKind]:
+        return {AttentionKind(self.n_head, self.n_kv_head, self.head_dim, window > 0) for window in self.windows or [0]}
 
-def mlp(w: Weights, x: Tensor, name: str = "mlp") -> Tensor:
+
+def swiglu(w: Weights, name: str, x: Tensor) -> Tensor:
     hidden = F.silu(linear(w, f"{name}.gate_proj", x)) * linear(w, f"{name}.up_proj", x)
     return linear(w, f"{name}.down_proj", hidden)
 
 
-def attention_shapes(c: GPT) -> Shapes:
-    """With both of a block's norms."""
-    C, Q, KV = c.n_embd, c.n_head * c.head_dim, c.n_kv_head * c.head_dim
+def swiglu_shapes(model: GPT, name: str) -> Shapes:
+    C, hidden = model.n_embd, model.n_hidden
+    return _linear_shapes(model, name, {"down_proj": (C, hidden), "gate_proj": (hidden, C), "up_proj": (hidden, C)})
+
+
+def attention_shapes(model: GPT) -> Shapes:
+    """Returns the shapes of attention's weights, and of both of a block's norms."""
+    C = model.n_embd
+    Q = model.n_head * model.head_dim
+    KV = model.n_kv_head * model.head_dim
     matrices = {"q_proj": (Q, C), "k_proj": (KV, C), "v_proj": (KV, C), "o_proj": (C, Q)}
     norms = {"input_layernorm": C, "post_attention_layernorm": C}
-    if c.qk_norm:
-        norms |= {"self_attn.q_norm": c.head_dim, "self_attn.k_norm": c.head_dim}
-    return _linear_shapes(c, "self_attn", matrices) | {f"{name}.weight": (size,) for name, size in norms.items()}
+    if model.qk_norm:
+        norms |= {"self_attn.q_norm": model.head_dim, "self_attn.k_norm": model.head_dim}
+    return _linear_shapes(model, "self_attn", matrices) | {f"{name}.weight": (size,) for name, size in norms.items()}
 
 
-def mlp_shapes(c: GPT, hidden: int, name: str = "mlp") -> Shapes:
-    C = c.n_embd
-    return _linear_shapes(c, name, {"down_proj": (C, hidden), "gate_proj": (hidden, C), "up_proj": (hidden, C)})
-
-
-def _linear_shapes(c: GPT, module: str, matrices: dict[str, tuple[int, int]]) -> Shapes:
+def _linear_shapes(model: GPT, module: str, matrices: dict[str, tuple[int, int]]) -> Shapes:
     shapes: Shapes = {f"{module}.{name}.weight": shape for name, shape in matrices.items()}
-    return shapes | {f"{module}.{name}.bias": shape[:1] for name, shape in matrices.items() if name in c.biases}
-
-
-@lru_cache(16)
-def _scales(c: GPT) -> set[str]:
-    """The vectors that multiply, as a norm's weight does."""
-    vectors = (name for unit in units(c) for name, shape in unit.shapes.items() if len(shape) == 1)
-    return {name for name in vectors if name.endswith(("weight", "scale", "gain", "gamma"))}
+    return shapes | {f"{module}.{name}.bias": shape[:1] for name, shape in matrices.items() if name in model.biases}
 
 
 @lru_cache(256)
-def bound(function: Callable[..., Any], *arguments: object) -> Callable[..., Any]:
-    """`partial`, but equal arguments give the very same function, which is then compiled once for all its layers."""
-    return partial(function, *arguments)
-
-
-def block_unit(c: GPT, layer: int, shapes: Shapes, template: Callable[..., Tensor]) -> Unit:
-    return Unit(f"block{layer}", shapes, template, c.init, f"model.layers.{layer}.", compilable=not c.tile)
-
-
-def units(c: GPT) -> list[Unit]:
-    """The model as the engine sees it: the embedding, the blocks and the head."""
-    first: Shapes = {"model.embed_tokens.weight": (c.vocab_size, c.n_embd)}
-    last: Shapes = {"model.norm.weight": (c.n_embd,)}
-    if c.tie_embeddings:  # one table of weights, visited at both ends
-        first = last = first | last
-    else:
-        last["lm_head.weight"] = (c.vocab_size, c.n_embd)
-    embedding = Unit("embedding", first, bound(_assembly.embedding, c), c.init, compilable=False)
-    head = Unit("embedding" if c.tie_embeddings else "head", last, bound(_assembly.head, c), c.init)
-    every_unit = c.wired([embedding, *(c.block(layer) for layer in range(c.n_layer)), head])
-    return c.tuning.applied_to(_assembly.checked(every_unit, c.n_embd))
-
-
-def parameters(c: GPT) -> int:
-    return sum(math.prod(shape) for unit in {u.name: u for u in units(c)}.values() for shape in unit.shapes.values())
-
-
-def flops(c: GPT) -> tuple[int, int]:
-    """Model FLOP of forward and backward: for each token, and for each (query, earlier key) pair with no window."""
-    return _assembly.flops(units(replace(c, windows=(), tile=0)))
+def is_norm_scale(model: GPT, name: str) -> bool:
+    """Whether the tensor is a vector that multiplies, as a norm's weight does."""
+    is_vector = any(len(unit.shapes.get(name, ())) == 1 for unit in model.units())
+    return name.endswith("norm.weight") or (is_vector and name.endswith(("weight", "scale", "gain", "gamma")))

@@ -1,35 +1,37 @@
-"""Text from a model folder or a hub name. The weights alone are loaded, and they stream through the same engine."""
+"""Samples text from a model folder or a hub name. The weights stream through the same engine as in training."""
 
 from common.errors import Refusal, quit_on_ctrl_c, run_command
-from common.host import _spin_briefly
+from common.host import limit_openmp_spinning
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # these must come before torch is imported
     quit_on_ctrl_c()
-    _spin_briefly()
+    limit_openmp_spinning()
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-import model
-from checkpoint.folder import Folder
+from checkpoint.folder import Folder, open_folder
 from checkpoint.outdir import OutDir
-from common import hub
+from common import gpu, hub
 from common.options import option, values
-from configure.settings import Settings, follow_device, for_run
-from data import tokenizer
+from data import tokenizer as tokenizers
 from data.chat import Chat
 from data.messages import tools_of
 from data.records import parse_template_args
-from engine.device import Device
+from engine.batch import Batch
 from engine.ranks import Ranks
-from runs.start import Origin, open_engine, plan_run
+from layers.architecture import Model
+from plan.fit import fit
+from plan.machine import this_machine
+from plan.memory import Plan
+from plan.work import Work
+from runs.build import fill_weights, open_engine
 from stream import Engine
 from zoo import families
 
@@ -52,95 +54,113 @@ class Options:
     tokenizer: str | None = option(None, "bytes, gpt2, a name or a folder, for a model that has no tokenizer")
     device: str | None = option(None, "cpu, cuda or cuda:N (default: cuda where there is one)")
     dtype: Literal["bfloat16", "float32"] | None = option(None, "of compute (default: bfloat16 on a GPU that has it)")
-    thinking: bool | None = option(
-        None, "with chat: turn the model's reasoning on or off (default: as its template has it)"
-    )
+    thinking: bool | None = option(None, "with chat: turns reasoning on or off (default: the template's)")
     tools: str | None = option(None, "with chat: a JSON file of the tools that the model is offered")
     template_args: str | None = option(None, "with chat: further variables for the chat template, as a JSON object")
 
 
-def _generate(
-    o: Options, engine: Engine, c: model.GPT, prompt: list[int], context: int, known: int
+def generate(
+    options: Options, engine: Engine, model: Model, prompt: list[int], context: int, n_ids: int
 ) -> Iterator[list[int]]:
-    """The next token of every sample. There is no key/value cache: a pass costs its upload, however long the text."""
-    generator, tokens = torch.Generator().manual_seed(o.seed), torch.tensor([prompt] * o.num_samples)
-    for _ in range(o.max_new_tokens):
-        w, (x,) = engine.forward([tokens[:, -context:].contiguous()])
-        logits = c.logits(w, x[:, -1])[:, :known].cpu()  # a model's vocabulary may be padded
-        if o.temperature:
-            top, ids = logits.topk(min(o.top_k or known, logits.size(1)))
-            chances = ((top - top[:, :1]).double() / o.temperature).softmax(-1)
-            chosen = ids.gather(1, torch.multinomial(chances, 1, generator=generator))
+    """Yields the next token of every sample. There is no key/value cache, as a pass costs its upload anyway."""
+    generator = torch.Generator().manual_seed(options.seed)
+    tokens = torch.tensor([prompt] * options.num_samples)
+    for _ in range(options.max_new_tokens):
+        x = tokens[:, -context:]
+        w, (batch,) = engine.forward([Batch(x, x)], engine.units)
+        logits = model.logits(w, batch.x[:, -1])[:, :n_ids].cpu()  # a model's vocabulary may be padded
+        if options.temperature:
+            top, ids = logits.topk(min(options.top_k or n_ids, logits.size(1)))
+            probs = ((top - top[:, :1]).double() / options.temperature).softmax(-1)
+            chosen = ids.gather(1, torch.multinomial(probs, 1, generator=generator))
         else:
             chosen = logits.argmax(-1, keepdim=True)
         tokens = torch.cat((tokens, chosen), dim=1)
         yield chosen[:, 0].tolist()
 
 
-def _prompt(o: Options, codec: Any) -> list[int]:
-    text = Path(o.start[5:]).read_text("utf-8-sig") if o.start.startswith("FILE:") else o.start
-    text = os.fsencode(text).decode(errors="replace") if any("\udc80" <= c <= "\udcff" for c in text) else text
-    if o.chat:
-        system = [{"role": "system", "content": o.system}] if o.system else []
-        tools = tools_of(Path(o.tools).read_text("utf-8-sig")) if o.tools else None
-        chat = Chat(codec, template_args=parse_template_args(o.template_args, "--template_args"))
-        return chat.prompt([*system, {"role": "user", "content": text}], tools, o.thinking)
-    if unknown := [c for c in dict.fromkeys(text) if c.strip() and not codec.encode(c, add_special_tokens=False)]:
-        raise Refusal(f"the model's tokenizer has no token for {unknown[0]!r}")
-    return codec.encode(text) or [codec.eos_token_id or 0]
+def _prompt(options: Options, tokenizer: Any) -> list[int]:
+    text = Path(options.start[5:]).read_text("utf-8-sig") if options.start.startswith("FILE:") else options.start
+    text = text.encode(errors="surrogateescape").decode(errors="replace")  # the shell may be in another locale
+    if options.chat:
+        system = [{"role": "system", "content": options.system}] if options.system else []
+        tools = tools_of(Path(options.tools).read_text("utf-8-sig")) if options.tools else None
+        chat = Chat(tokenizer, template_args=parse_template_args(options.template_args, "--template_args"))
+        return chat.prompt([*system, {"role": "user", "content": text}], tools, options.thinking)
+    for character in dict.fromkeys(text):
+        if character.strip() and not tokenizer.encode(character, add_special_tokens=False):
+            raise Refusal(f"the model's tokenizer has no token for {character!r}")
+    return tokenizer.encode(text) or [tokenizer.eos_token_id or 0]
 
 
-def main(argv: list[str]) -> None:
-    with ExitStack() as reading:
-        _sample(Options(**values(Options, argv)), reading)
+def _plan(options: Options, folder: Folder, context: int) -> Plan:
+    device, dtype, _ = gpu.choose(options.device, options.dtype)
+    work = Work(
+        folder.model,
+        lora=folder.adapter.config if folder.adapter else None,
+        packed=folder.packings(),
+        device=device,
+        dtype=getattr(torch, dtype),
+        block_size=context,
+        batch_size=options.num_samples,
+        variable_length=True,
+    )
+    plan = fit(work, this_machine(device, Ranks()))
+    if plan.lacks():
+        raise Refusal(f"sampling does not fit: it lacks {plan.shortfall()}; try fewer or shorter samples, or bfloat16")
+    return plan
 
 
-def _sample(o: Options, reading: ExitStack) -> None:
+def _sample(options: Options, reading: ExitStack) -> None:
     for name in ("system", "thinking", "tools", "template_args"):
-        if getattr(o, name) is not None and not o.chat:
+        if getattr(options, name) is not None and not options.chat:
             raise Refusal(f"--{name} needs --chat=True")
-    out = OutDir(str(Path(o.out_dir).expanduser().absolute()), Ranks())
-    folder = Folder(str(out.newest() or out.latest) if o.init_from == "resume" else o.init_from, reading=reading)
-    if not o.tokenizer and not tokenizer.present(folder.files):
+    out = OutDir(str(Path(options.out_dir).expanduser().absolute()), Ranks())
+    name = str(out.newest() or out.latest) if options.init_from == "resume" else options.init_from
+    folder = open_folder(name, reading=reading)
+    if not options.tokenizer and not tokenizers.present(folder.files):
         raise Refusal(f"{folder.name} has no tokenizer; name one with --tokenizer (nanoGPT's token files use gpt2)")
-    codec = tokenizer.load(tokenizer.fetch(o.tokenizer or str(folder.tokenizer_path)))
-    prompt = _prompt(o, codec)
-    if max(prompt) >= folder.shape.vocab_size:
-        raise Refusal(f"the prompt has the token id {max(prompt)}, beyond the vocabulary of {folder.shape.vocab_size}")
+    tokenizer = tokenizers.load(tokenizers.fetch(options.tokenizer or str(folder.tokenizer_path)))
+    prompt = _prompt(options, tokenizer)
+    if max(prompt) >= folder.model.vocab_size:
+        raise Refusal(f"the prompt has the token id {max(prompt)}, beyond the vocabulary of {folder.model.vocab_size}")
     generation = hub.parse_json(folder.files.get("generation_config.json", b"{}"), "generation_config.json")
     config = families.text_of(folder.config)
-    stops = {*(tokenizer.stop_ids(generation) or tokenizer.stop_ids(config)), codec.eos_token_id}
-
-    longest = len(prompt) + o.max_new_tokens
+    stops = {*(tokenizers.stop_ids(generation) or tokenizers.stop_ids(config)), tokenizer.eos_token_id}
+    longest = len(prompt) + options.max_new_tokens
     context = min(longest, config.get("max_position_embeddings") or config.get("n_positions") or longest)
-    s = Settings(eval_only=True, eval_iters=1, compile=False, batch_size=o.num_samples, block_size=context)
-    s = follow_device(replace(s, device=o.device, dtype=o.dtype))
-    shape = replace(folder.adapted_shape, tuning=replace(folder.adapted_shape.tuning, published=folder._packings()))
-    origin, device = Origin(for_run(shape, s), folder, ragged=True), Device(str(s.device), s.torch_dtype)
 
-    decode = partial(codec.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     before = decode(prompt)
 
     def text_of(new: list[int]) -> str:
         added = decode(prompt + new)[len(before) :]  # a token's spelling can depend on what precedes it
-        return ("" if o.chat else before) + (added.partition(o.stop)[0] if o.stop else added)
+        added = added.partition(options.stop)[0] if options.stop else added
+        return added if options.chat else before + added
 
-    samples: list[list[int]] = [[] for _ in range(o.num_samples)]
-    going, shown = set(range(o.num_samples)), 0
-    with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
+    samples: list[list[int]] = [[] for _ in range(options.num_samples)]
+    going = set(range(options.num_samples))
+    shown = 0  # characters of the first sample
+    with open_engine(_plan(options, folder, context)) as engine:
+        fill_weights(engine, folder)
         reading.close()
-        for chosen in _generate(o, engine, origin.shape, prompt, context, len(codec)):
+        for chosen in generate(options, engine, folder.model, prompt, context, len(tokenizer)):
             going -= {i for i in going if chosen[i] in stops}
             for i in going:
                 samples[i].append(chosen[i])
-            going -= {i for i in going if o.stop and o.stop in codec.decode(samples[i])}
+            going -= {i for i in going if options.stop and options.stop in tokenizer.decode(samples[i])}
             text = text_of(samples[0]).rstrip("\ufffd")  # hold back half a character, and what may become the stop text
-            ready = max(shown, len(text) - len(o.stop or ""))
+            ready = max(shown, len(text) - len(options.stop or ""))
             print(text[shown:ready], end="", flush=True)
             shown = ready
             if not going:
                 break
     print("\n---------------\n".join(map(text_of, samples))[shown:])
+
+
+def main(argv: list[str]) -> None:
+    with ExitStack() as reading:
+        _sample(Options(**values(Options, argv)), reading)
 
 
 if __name__ == "__main__":

@@ -14,19 +14,18 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.options import Options
 from benchmarks.reference import Resident
 from benchmarks.zero3 import Zero3, offloads_weights
-from checkpoint.folder import Folder
+from checkpoint.folder import open_folder
 from common import host
 from common.errors import Refusal
 from cpu_adam import AdamW
+from engine.batch import Batch, Step
 from engine.device import Device
 from engine.runner import Runner
-from layers.unit import Unit, Weights
-from model import GPT, parameters
-from model import units as units_of
-from plan.memory import head_chunk
-from stream import Batch, Step
+from layers.lora import expert_stacks
+from layers.notes import Notes
+from layers.unit import Unit, Weights, count_parameters
+from plan.work import Work
 from zoo import families
-from zoo.experts import Mixture
 
 NAMES = ("resident", "checkpointed", "deepspeed", "deepspeed-checkpointed", "transformers", "recomputed")
 
@@ -39,7 +38,9 @@ class _ChunkedHead(torch.autograd.Function):
         w = {name: t.detach() for name, t in zip(head.shapes, weights)}
         sums = {name: torch.zeros_like(t, dtype=torch.float32) for name, t in w.items()}
         one = torch.ones((), device=x.device)
-        chunks = [runner.backward(head, w, sums, one, (), *pair) for pair in zip(x.split(chunk), y.split(chunk))]
+        chunks = [
+            runner.loss_and_backward(head, w, sums, one, (), *pair) for pair in zip(x.split(chunk), y.split(chunk))
+        ]
         ctx.gradients = [torch.cat([dx for dx, _ in chunks]), *sums.values()]
         return torch.stack([loss for _, loss in chunks]).sum()
 
@@ -60,13 +61,13 @@ def tuned(units: list[Unit], compile: bool, checkpointing: bool, chunk: int) -> 
         template = partial(checkpoint, unit.template, use_reentrant=False) if checkpointing else unit.template
         return torch.compile(template) if compile and unit.compilable else template
 
-    def head_template(w: Weights, x: Tensor, y: Tensor) -> Tensor:
+    def head_template(w: Weights, x: Tensor, y: Tensor, notes: Notes) -> Tensor:
         if len(x) <= chunk:
-            return whole_head(w, x, y)
+            return whole_head(w, x, y, notes)
         return _ChunkedHead.apply(runner, head, chunk, x, y, *(w[name] for name in head.shapes))
 
     templates = {unit.template: block_template(unit) for unit in blocks}
-    blocks = [replace(unit, template=templates[unit.template], statistics={}, penalty=None) for unit in blocks]
+    blocks = [replace(unit, template=templates[unit.template], statistics={}, penalties=()) for unit in blocks]
     return [embedding, *blocks, replace(head, template=head_template)]
 
 
@@ -101,26 +102,28 @@ class MixedPrecision(Resident):
 class Transformers:
     """transformers' own model of the same config, resident, with fused AdamW, and with peft for adapters."""
 
-    def __init__(self, options: Options, model: GPT, device: Device) -> None:
+    def __init__(self, options: Options, work: Work, device: Device) -> None:
         import transformers
 
-        source = {} if options.init_from == "scratch" else families.text_of(Folder(options.init_from).config)
-        config = families.write_config(model, source, "float32", options.block_size)
+        source = {} if options.init_from == "scratch" else families.text_of(open_folder(options.init_from).config)
+        config = families.family_of(source).write(work.model, source, "float32", options.block_size)
         hf_config = transformers.AutoConfig.for_model(**config)
-        experts = {"experts_implementation": options.experts} if isinstance(model, Mixture) else {}
+        experts = {"experts_implementation": options.experts} if any(map(expert_stacks, work.units)) else {}
         self._model = transformers.AutoModelForCausalLM.from_config(hf_config, **experts).to(device.where)
-        if model.tuning.rank:
+        if work.lora:
             import peft
 
-            targets = sorted({name.split(".")[-3] for unit in units_of(model) for name in unit.trained})
-            adapters = peft.LoraConfig(r=model.tuning.rank, lora_alpha=model.tuning.alpha, target_modules=targets)
+            targets = sorted({name.split(".")[-3] for unit in work.model.units(work.options) for name in unit.trained})
+            adapters = peft.LoraConfig(r=work.lora.rank, lora_alpha=work.lora.alpha, target_modules=targets)
             self._model = peft.get_peft_model(self._model, adapters)
         self._optimizer = torch.optim.AdamW([p for p in self._model.parameters() if p.requires_grad], fused=True)
         self._grad_clip = options.grad_clip or math.inf
         self.device = device
         self.figures: dict[str, float] = {}
 
-    def step(self, batches: Sequence[Batch], n_targets: int, adamw: AdamW, key: object = 0) -> Step:
+    def step(
+        self, batches: Sequence[Batch], n_targets: int, adamw: AdamW, key: object = 0, objective: None = None
+    ) -> Step:
         where = self.device.where
         total = torch.zeros((), device=where)
         for batch in batches:
@@ -136,19 +139,20 @@ class Transformers:
         return Step(total.item(), norm.item())
 
 
-def build(name: str, options: Options, model: GPT, device: Device) -> MixedPrecision | Transformers | Zero3:
+def build(name: str, options: Options, work: Work, device: Device) -> MixedPrecision | Transformers | Zero3:
     """The baseline of that name. Each has the engine's `step`."""
     offloaded = name.startswith("deepspeed")
-    free = torch.cuda.mem_get_info()[0] if options.on_gpu and not offloaded else host.free_memory()
-    if 16 * parameters(model) > free:  # A weight, its gradient and both moments take 16 bytes.
+    free = torch.cuda.mem_get_info()[0] if work.on_gpu and not offloaded else host.free_memory()
+    if 16 * count_parameters(work.units) > free:  # A weight, its gradient and both moments take 16 bytes.
         raise Refusal("out of memory")
     if name == "transformers":
-        return Transformers(options, model, device)
+        return Transformers(options, work, device)
     checkpointing = name.endswith("checkpointed")
     # ZeRO-3 can let go of a block's weights only if the checkpoint is around the block's module.
-    around_modules = checkpointing and offloaded and offloads_weights(options, parameters(model))
-    chunk = head_chunk(options, model)
-    units = tuned(units_of(model), bool(options.compile), checkpointing and not around_modules, chunk)
+    around_modules = checkpointing and offloaded and offloads_weights(work)
+    units = tuned(
+        work.model.units(work.options), bool(options.compile), checkpointing and not around_modules, work.head_chunk
+    )
     if offloaded:
-        return Zero3(options, units, device, around_modules)
+        return Zero3(options, work, units, device, around_modules)
     return MixedPrecision(units, device, options.grad_clip)

@@ -1,84 +1,80 @@
 """Checks the model's streamed gradients against plain autograd. Run it after changing model.py.
 
-The blocks are kept, then recomputed, then run in tiles, and each time the oracle runs them whole.
-
-python gradcheck.py [CONFIG.py ...] [--key=value ...]      train.py's settings; the model must fit twice over
+The blocks are kept, then recomputed, then run in tiles, and each time the reference runs them whole.
 """
 
+import math
 import sys
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-import cpu_adam
-import model
+from benchmarks.options import plan_for
 from benchmarks.reference import Resident, tensors
-from configure import settings
-from configure.settings import Settings
-from engine.device import Device
+from common.numerics import relative_error
+from configure.settings import Settings, read
+from cpu_adam import AdamW
+from engine.batch import Batch
 from engine.state import HostState
-from runs.start import Origin, find_origin, open_engine, plan_run
-from stream import Batch, Engine
+from runs.build import fill_weights, open_engine
+from stream import Engine
 
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}  # of a tensor's error, relative to its norm
 
 
-def streamed_gradients(engine: Engine, batches: list[Batch], n_targets: int) -> tuple[float, dict[str, torch.Tensor]]:
-    """The loss, and the gradients as they reach the optimizer, which is not run."""
+def streamed_gradients(engine: Engine, batches: list[Batch], n_targets: int) -> tuple[float, dict[str, Tensor]]:
+    """Returns the loss, and the gradients as they reach the optimizer, which is not run."""
     grads = {}
 
-    def keep(state: HostState, grad: torch.Tensor, *_: object) -> None:
+    def keep(state: HostState, grad: Tensor, *_: object) -> None:
         grads.update({state.unit.prefix + name: g.float().clone() for name, g in state.layout.bind(grad).items()})
 
-    loss = engine.step(batches, n_targets, cpu_adam.AdamW(0.0), update=keep).loss
+    loss = engine.step(batches, n_targets, AdamW(0.0), update=keep).loss
     engine.drain()
     return loss, grads
 
 
-def _relative_errors(got: dict[str, torch.Tensor], wanted: dict[str, torch.Tensor]) -> dict[str, float]:
-    """Each over its own tensor's norm, or over a floor: some gradients, such as a key bias's, are mostly rounding."""
-    floor = 1e-3 * max(g.norm() for g in wanted.values())
-    return {name: float((got.get(name, torch.nan) - g).norm() / max(g.norm(), floor)) for name, g in wanted.items()}
-
-
-def _errors(s: Settings, origin: Origin, batches: list[Batch], keep: int) -> dict[str, float]:
-    device, n = Device(str(s.device), s.torch_dtype), s.rows * s.block_size
-    plan = replace(plan_run(s, origin, device.ranks, show=False), keep=keep, spill=0)
-    whole = model.units(replace(origin.shape, tile=0))
-    with open_engine(s, origin, replace(plan, device=plan.device | {"kept activations": 2**62}), device) as engine:
-        resident = Resident(whole, tensors(engine.states), device)
+def _errors(settings: Settings, keep: bool) -> dict[str, float]:
+    folder, plan = plan_for(settings)
+    work = plan.work
+    shape = (work.micro_batches, work.batch_size, work.block_size + 1)
+    tokens = torch.randint(work.model.vocab_size, shape, generator=torch.Generator().manual_seed(settings.seed))
+    batches = [Batch(ids[:, :-1], ids[:, 1:], number) for number, ids in enumerate(tokens)]
+    n = tokens[..., 1:].numel()
+    whole = work.model.units(work.options._replace(tile=0))
+    placement = plan.placement._replace(keep=work.model.n_layer if keep else 0, keep_bytes=math.inf, spill=0)
+    errors = {}
+    with open_engine(plan._replace(placement=placement), settings.threads) as engine:
+        fill_weights(engine, folder, settings.seed)
+        reference = Resident(whole, tensors(engine.states), engine.device)
         loss, grads = streamed_gradients(engine, batches, n)
-        errors = (
-            {"the validation loss": abs(engine.loss(batches) / engine.loss(batches, whole) - 1)}
-            if origin.shape.tile
-            else {}
-        )
+        errors["the validation loss"] = abs(engine.loss(batches) / engine.loss(batches, whole) - 1)
     if not grads:
         sys.exit(f"FAILED: the streamed loss ({loss}) or a gradient is not finite")
-    if origin.shape.tile and resident.backward(batches, n, key=1) != resident.backward(batches, n):
-        resident = Resident(engine.units, resident.weights, device)  # a template's own noise falls otherwise in tiles
-    errors["the loss"] = abs(loss / resident.backward(batches, n) - 1)
-    wanted = {name: p.grad.cpu() for name, p in resident.weights.items() if p.grad is not None}
-    return errors | _relative_errors(grads, wanted)
+    if work.options.tile and reference.backward(batches, n, key=1) != reference.backward(batches, n):
+        reference = Resident(engine.units, reference.weights, engine.device)  # a template's noise follows the tiles
+    errors["the loss"] = abs(loss / reference.backward(batches, n) - 1)
+    wanted = {name: weight.grad.cpu() for name, weight in reference.weights.items() if weight.grad is not None}
+    floor = 1e-3 * max(grad.norm() for grad in wanted.values())  # some, such as a key bias's, are mostly rounding
+    for name, grad in wanted.items():
+        errors[name] = float(relative_error(grads.get(name, grad * math.nan), grad, grad.norm().clamp(min=floor)))
+    return errors
 
 
 def main(argv: list[str]) -> None:
-    s, given = settings.read(["--batch_size=2", "--gradient_accumulation_steps=2", "--block_size=32", *argv])
-    s = replace(s, objective="cross_entropy", teacher=None)  # it is the blocks that are checked
-    origin = find_origin(s, given)
-    shape = (s.micro_batches, s.batch_size, s.block_size + 1)
-    tokens = torch.randint(origin.shape.vocab_size, shape, generator=torch.Generator().manual_seed(s.seed))
-    batches = [Batch(t[:, :-1], t[:, 1:], i) for i, t in enumerate(tokens)]
-    whole = replace(s, tile_size=max(s.tile_size, s.block_size))
-    in_tiles = replace(s, tile_size=min(s.tile_size, max(4, s.block_size * 2 // 3)), dropout=0.0)  # masks follow tiles
+    settings, _ = read(["--batch_size=2", "--gradient_accumulation_steps=2", "--block_size=32", *argv])
+    settings = replace(settings, objective="cross_entropy", teacher=None)  # it is the blocks that are checked
+    whole = replace(settings, tile_size=max(settings.tile_size, settings.block_size))
+    tiled = replace(settings, tile_size=min(settings.tile_size, max(4, settings.block_size * 2 // 3)), dropout=0.0)
     largest = 0.0
-    for way, its_s, keep in (("kept", whole, origin.shape.n_layer), ("recomputed", whole, 0), ("tiled", in_tiles, 0)):
-        errors = _errors(its_s, replace(origin, shape=settings.for_run(origin.shape, its_s)), batches, keep)
-        if wrong := [
-            f"{name} (by {error:.1e})" for name, error in errors.items() if not error < _TOLERANCE[str(s.dtype)]
-        ]:
-            hint = "; tokens may meet only inside notes.across" * (way == "tiled")
-            sys.exit(f"FAILED: {way} blocks differ from autograd in {', '.join(wrong)}{hint}")
+    for way, variant in (("kept", whole), ("recomputed", whole), ("tiled", tiled)):
+        errors = _errors(variant, keep=way == "kept")
+        wrong = {name: error for name, error in errors.items() if not error < _TOLERANCE[str(settings.dtype)]}
+        if wrong:
+            listed = ", ".join(f"{name} (by {error:.1e})" for name, error in wrong.items())
+            hint = "; tokens may meet only inside notes.across" if way == "tiled" else ""
+            sys.exit(f"FAILED: {way} blocks differ from autograd in {listed}{hint}")
         largest = max(largest, *errors.values())
     print(
         f"ok: the loss and {len(errors) - 2} gradients agree with autograd when kept, recomputed and tiled; the "

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from benchmarks.isolate import isolated
-from benchmarks.options import Options
+from benchmarks.options import Options, plan_for
 from common import host
+from common.formatting import count, gb
 from cpu_adam import AdamW
-from engine.device import Device
-from model import parameters
-from plan.fit import count, gb
-from runs.start import find_origin, open_engine, plan_run
-from stream import Batch
+from engine.batch import Batch
+from layers.unit import count_parameters
+from plan.fit import fit
+from runs.build import fill_weights, open_engine
 
 
 def reset_peak() -> int:
@@ -28,24 +28,24 @@ def reset_peak() -> int:
 
 def _measure(options: Options, steps: int, times_as_deep: int = 1) -> dict[str, Any]:
     """This process's peaks over a few real steps, beside the plan's."""
-    origin = find_origin(options, {})
-    model = origin.shape
+    _, plan = plan_for(options)
+    model: Any = plan.work.model
     model = replace(model, n_layer=model.n_layer * times_as_deep, windows=model.windows * times_as_deep)
-    origin = replace(origin, shape=model)
-    device = Device(str(options.device), options.torch_dtype)
+    work = replace(plan.work, model=model)
     before = reset_peak()
-    plan = plan_run(options, origin, device.ranks, show=False)
+    plan = fit(work, plan.machine)
     tokens = torch.randint(model.vocab_size, (options.batch_size, options.block_size))
-    with open_engine(options, origin, plan, device) as engine:
+    with open_engine(plan, options.threads) as engine:
+        fill_weights(engine, None)
         for _ in range(steps):
-            engine.step([Batch(tokens, tokens)] * options.micro_batches, options.rows * options.block_size, AdamW(1e-5))
+            engine.step([Batch(tokens, tokens)] * work.micro_batches, work.typical_tokens, AdamW(1e-5))
         engine.drain()
-    figures = {"host": host.peak_memory() - before, "host_planned": sum(plan.host.values())}
-    if options.on_gpu:
-        budget = sum(plan.device.values())
-        figures |= {"device": torch.cuda.max_memory_allocated(), "device_planned": budget - plan.device["reserve"]}
+    figures = {"host": host.peak_memory() - before, "host_planned": sum(plan.host)}
+    if work.on_gpu:
+        budget = sum(plan.device)
+        figures |= {"device": torch.cuda.max_memory_allocated(), "device_planned": budget - plan.device.reserve}
         figures |= {"device_reserved": torch.cuda.max_memory_reserved(), "device_budget": budget}
-    return figures | {"parameters": parameters(model)}
+    return figures | {"parameters": count_parameters(work.units)}
 
 
 def run(options: Options) -> dict[str, Any]:

@@ -1,9 +1,16 @@
-"""What bench.py takes beside train.py's settings."""
+"""What bench.py takes beside train.py's settings, and the plan that they make."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from checkpoint.folder import Folder
 from common.options import option
 from configure.settings import Settings
+from engine.ranks import Ranks
+from plan.advice import require_fit
+from plan.fit import fit
+from plan.machine import machine_for
+from plan.memory import Plan
+from runs.source import find_source
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,7 @@ class Options(Settings):
     gradcheck   the streamed gradients against plain autograd
     """
 
-    json: str | None = option(None, "write the figures to this file")
+    json: str | None = option(None, "write the figures to this file", topic="bench.py")
     plot: str | None = option(None, "draw the lanes' timeline to this image file (needs matplotlib)")
     trace: str | None = option(None, "write the lanes' timeline to this file, for ui.perfetto.dev")
     kernels: int = option(0, "profile one more step, and list this many of its slowest kernels", 0)
@@ -38,3 +45,11 @@ class Options(Settings):
     link_gbs: float | None = option(None, "for predict: GB/s each way over PCIe, with both ways in use", 1e-6)
     adam_gbs: float | None = option(None, "for predict: GB/s of host memory traffic in Adam", 1e-6)
     disk_gbs: float | None = option(None, "for predict: GB/s of the disk that holds state_dir", 1e-6)
+
+
+def plan_for(settings: Settings) -> tuple[Folder | None, Plan]:
+    """Returns the weights that a new run would load, if any, and its plan. One that does not fit is refused."""
+    source = find_source(replace(settings, overwrite=True), {})
+    plan = fit(source.work, machine_for(settings, Ranks()))
+    require_fit(settings, plan)
+    return None if settings.random_init else source.folder, plan

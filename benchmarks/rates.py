@@ -12,7 +12,7 @@ from benchmarks.options import Options
 from common import host
 from engine.device import Device, host_empty, wait
 from engine.disk import bypass_cache, move_bytes
-from plan.rates import ADAM_BYTES
+from plan.speed import ADAM_BYTES
 
 
 def _seconds(device: Device, job: Callable[[], object], times: int = 1) -> float:
@@ -55,9 +55,9 @@ def _disk_seconds(folder: Path, nbytes: int) -> float:
 
 
 def run(options: Options) -> dict[str, float]:
-    device = Device(str(options.device), options.torch_dtype)
-    width = 8192 if options.on_gpu else 256
-    nbytes = 2**30 if options.on_gpu else 2**24
+    device = Device(str(options.device), getattr(torch, str(options.dtype)))
+    width = 8192 if device.cuda else 256
+    nbytes = 2**30 if device.cuda else 2**24
     matrix = device.empty((width, width), device.dtype).normal_()
     vector = device.empty(nbytes // 4, torch.float32).zero_()
     rates = {
@@ -69,7 +69,7 @@ def run(options: Options) -> dict[str, float]:
         "disk_gbs": 2 * nbytes / _disk_seconds(host.existing(Path(options.out_dir)), nbytes) / 1e9,
     }
     device.close()
-    if options.on_gpu:
+    if device.cuda:
         rates["gpu_memory_gb"] = torch.cuda.mem_get_info()[1] / 1e9
     print("python bench.py predict CONFIG", *(f"--{name}={rate:.4g}" for name, rate in rates.items()))
     return rates

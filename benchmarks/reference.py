@@ -3,26 +3,24 @@
 It is the oracle that the engine is checked against, and the baseline that it is timed against.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from common.fingerprint import seed_of
 from cpu_adam import AdamW
-from engine.batch import _side_of, real_tokens
+from engine.batch import Batch, Step
 from engine.device import Device
-from engine.runner import reseed, seed_of, takes_notes
+from engine.runner import reseed
 from engine.state import HostState, States, decays
 from layers import quantised
 from layers.notes import Notes
-from model import Unit, Weights
-from stream import Batch, Step
+from layers.unit import Unit, Weights
 
 
 def tensors(states: States, plane: str = "weight") -> Weights:
-    """A copy of this rank's fp32 weights, or of a moment, by checkpoint name."""
+    """Copies this rank's fp32 weights, or of a moment, by checkpoint name."""
     found: Weights = {}
     for state in states.values():
         if plane != "weight" and not state.train:
@@ -30,22 +28,25 @@ def tensors(states: States, plane: str = "weight") -> Weights:
         if state.unit.packed:
             found |= _decoded(state)
             continue
-        parts = [(w.read() if plane == "weight" else getattr(w, plane)).clone() for _, w in state.windows(write=False)]
-        found |= {state.unit.prefix + name: t for name, t in state.layout.bind(torch.cat(parts)).items()}
+        windows = [
+            (w.read() if plane == "weight" else getattr(w, plane)).clone() for _, w in state.windows(write=False)
+        ]
+        found |= {state.unit.prefix + name: t for name, t in state.layout.bind(torch.cat(windows)).items()}
     return found
 
 
 def _decoded(state: HostState) -> Weights:
-    held, found = state.layout.bind(state.weight), {}
+    held = state.layout.bind(state.weight)
+    found = {}
     for name, packing in state.unit.packed.items():
-        out, found[state.unit.prefix + name] = packing.arranged(torch.empty(state.unit.shapes[name]))
+        out, found[state.unit.prefix + name] = packing.views(torch.empty(state.unit.shapes[name]))
         operands = packing.operands(held[name + quantised.CODES], held[name + quantised.SCALES], out)
         quantised.decode_in_bands(packing, operands | quantised.TABLES)
     return found
 
 
 class _RoundLikeTheHost(torch.autograd.Function):
-    """bf16 as the host state's split gives it, which rounds ties away from zero where `.bfloat16()` rounds to even."""
+    """The host state rounds ties away from zero, where `.bfloat16()` rounds them to even."""
 
     @staticmethod
     def forward(ctx: object, weight: Tensor) -> Tensor:
@@ -59,57 +60,44 @@ class _RoundLikeTheHost(torch.autograd.Function):
 class Resident:
     """Has the engine's `step`. With bfloat16 it is mixed precision: fp32 weights and sums, bf16 compute."""
 
-    def __init__(
-        self,
-        units: list[Unit],
-        weights: Weights,
-        device: Device,
-        grad_clip: float = 0.0,
-        checkpointing: bool = False,
-        compile: bool = False,
-        to_bfloat16: Callable[[Tensor], Tensor] = _RoundLikeTheHost.apply,
-    ) -> None:
-        self._to_bfloat16 = to_bfloat16
+    def __init__(self, units: list[Unit], weights: Weights, device: Device, grad_clip: float = 0.0) -> None:
         self.figures: dict[str, float] = {}
         self._totals: dict[str, dict[int, Tensor]] = {}  # of each statistic, by unit
-        self.units, self.device, self._limit, self._checkpointing = units, device, grad_clip, checkpointing
+        self.units, self.device, self._grad_clip = units, device, grad_clip
         self.weights: Weights = {name: torch.nn.Parameter(t.to(device.where, copy=True)) for name, t in weights.items()}
         for name in (unit.prefix + name for unit in units for name in unit.frozen):
             self.weights[name].requires_grad_(False)
-        self._templates = {
-            u.template: torch.compile(u.template) if compile and u.compilable else u.template for u in units
-        }
         groups = [[p for name, p in self.weights.items() if decays(name, p.shape) == group] for group in (True, False)]
         self.optimizer = torch.optim.AdamW([{"params": group} for group in groups], fused=True)
 
     def _weight(self, name: str) -> Tensor:
         weight = self.weights[name]
-        return self._to_bfloat16(weight) if self.device.dtype == torch.bfloat16 else weight
+        return _RoundLikeTheHost.apply(weight) if self.device.dtype == torch.bfloat16 else weight
 
     def _run(self, unit: Unit, side: Weights, notes: Notes, *inputs: Tensor) -> Tensor:
         w = {name: self._weight(unit.prefix + name) for name in unit.shapes} | {name: side[name] for name in unit.takes}
         w |= {name: self.weights[unit.prefix + name] for name in unit.buffers}
-        return self._templates[unit.template](w, *inputs, **{"notes": notes} if takes_notes(unit.template) else {})
+        return unit.template(w, *inputs, notes)
 
     def loss(self, batch: Batch, key: object = 0) -> Tensor:
-        """The sum of one micro-batch's losses."""
+        """Returns the sum of one micro-batch's losses."""
         x = batch.x.to(self.device.where)
-        side = {name: t.to(x.device) for name, t in _side_of(batch).items()}
+        side = {name: t.to(x.device) for name, t in batch.side.items()}
 
         def notes_for(i: int) -> Notes:
-            real = real_tokens(batch).to(x.device) if self.units[i].statistics else None
-            return Notes(real, seed=torch.tensor(seed_of(key, i)), takes=tuple(self.units[i].takes))
+            mask = batch.mask.to(x.device) if self.units[i].statistics else None
+            return Notes(mask, seed=torch.tensor(seed_of(key, i)), takes=tuple(self.units[i].takes))
 
         for i, unit in enumerate(self.units[:-1]):
             reseed(x.device, key, i, batch.number)
             notes = notes_for(i)
-            run = partial(self._run, unit, dict(side), notes)
-            x = checkpoint(run, x, use_reentrant=False) if self._checkpointing and i else run(x)
+            x = self._run(unit, side, notes, x)
             side |= notes.given
             for name, value in notes.statistics.items():
                 totals = self._totals.setdefault(name, {})
                 totals[i] = totals.get(i, 0) + value
-        last, flat = len(self.units) - 1, {name: t.flatten(0, 1) for name, t in side.items()}
+        last = len(self.units) - 1
+        flat = {name: t.flatten(0, 1) for name, t in side.items()}
         reseed(x.device, key, last, batch.number, 0)
         return self._run(self.units[last], flat, notes_for(last), x.flatten(0, 1), batch.y.to(x.device).flatten())
 
@@ -133,9 +121,11 @@ class Resident:
                 p.grad = torch.zeros_like(p)
         return total.item()
 
-    def step(self, batches: Sequence[Batch], n_targets: int, adamw: AdamW, key: object = 0) -> Step:
+    def step(
+        self, batches: Sequence[Batch], n_targets: int, adamw: AdamW, key: object = 0, objective: None = None
+    ) -> Step:
         loss = self.backward(batches, n_targets, key)
-        norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), self._limit or float("inf"))
+        norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), self._grad_clip or float("inf"))
         for group, decay in zip(self.optimizer.param_groups, (adamw.weight_decay, 0.0)):
             group.update(lr=adamw.lr, betas=(adamw.beta1, adamw.beta2), eps=adamw.eps, weight_decay=decay)
         self.optimizer.step()

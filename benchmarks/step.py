@@ -17,65 +17,64 @@ import torch
 
 from benchmarks import baselines, timeline
 from benchmarks.isolate import Failed, Isolated
-from benchmarks.options import Options
+from benchmarks.options import Options, plan_for
 from common import host
+from common.cards import peak_tflops
 from common.errors import Refusal, nearest
+from common.formatting import count, gb
 from data import loader, store
 from engine.device import Device
-from engine.ranks import Ranks
-from model import GPT, parameters
-from plan import work
-from plan.fit import count, gb
+from layers.objectives import OBJECTIVES
+from layers.unit import count_parameters
+from plan.fit import most_tokens
+from plan.work import Work
+from runs.build import fill_weights, open_engine
+from runs.length import examples_in_step
 from runs.report import bottleneck, busy_shares
-from runs.run import rows_in_step
-from runs.start import find_origin, open_engine, plan_run, planner_of
 from train import train_step
-
-
-def peak_tflops(device_name: str) -> float | None:
-    """Stands in for common.cards.peak_tflops."""
-    return None
 
 
 class _AnyScores:
     """Stands in for the scores of a teacher or a reference model, on which the speed does not depend."""
 
-    def __init__(self, options: Options, model: GPT) -> None:
-        k = work.top_k(options, model.vocab_size)
-        self._scores = np.array([-np.log(k + 1)] * (k + 1) + [*range(k)] if options.teacher else [1], np.float32)
+    def __init__(self, work: Work) -> None:
+        k = work.distillation.top_k if work.distillation else 0
+        self._scores = np.array([-np.log(k + 1)] * (k + 1) + [*range(k)] if k else [1], np.float32)
 
     def __getitem__(self, sequence: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         _, targets = sequence
         return self._scores * (targets >= 0)[:, None]
 
 
-def _steps(options: Options, model: GPT, trainer: Any) -> Iterator[dict[str, Any]]:
+def _steps(options: Options, work: Work, trainer: Any) -> Iterator[dict[str, Any]]:
     """Takes a step at each `next`, on the data set if it exists and else on random tokens."""
     with tempfile.NamedTemporaryFile(suffix=".bin") as file:
         if loader.find(options.dataset):
-            data = loader.Dataset(options.dataset).split("train", options.block_size, model.vocab_size)
+            data = loader.Dataset(options.dataset).split("train", options.block_size, work.model.vocab_size)
         else:
-            n = 4 * options.rows * options.block_size + 1
-            np.random.default_rng(0).integers(model.vocab_size, size=n, dtype=np.uint32).tofile(file.name)
-            data = loader.Split(Path(file.name), store.Meta(dtype="uint32"), options.block_size, model.vocab_size)
-        data.scores = _AnyScores(options, model) if work.needs_scores(options) else None
+            n = 4 * work.sequences * options.block_size + 1
+            np.random.default_rng(0).integers(work.model.vocab_size, size=n, dtype=np.uint32).tofile(file.name)
+            data = loader.Split(Path(file.name), store.Meta(dtype="uint32"), options.block_size, work.model.vocab_size)
+        data.scores = _AnyScores(work) if options.teacher or OBJECTIVES[options.objective].reference else None
         position = 0
         for done in itertools.count():
-            logged = train_step(options, model, trainer, data, done, position)
+            logged = train_step(options, work, trainer, data, done, position)
             if not np.isfinite(logged["grad_norm"]):
                 raise Refusal("a step was not finite, so it skipped work and its time means nothing")
-            position += rows_in_step(options, data, position)
+            position += examples_in_step(options, data, position)
             yield logged
 
 
 def _slowest_kernels(options: Options, steps: Iterator[dict[str, Any]]) -> dict[str, float]:
     """The seconds that each takes in one more step. Without a GPU, torch's operators stand for the kernels."""
-    activity = torch.profiler.ProfilerActivity.CUDA if options.on_gpu else torch.profiler.ProfilerActivity.CPU
+    activity = torch.profiler.ProfilerActivity.CUDA if options.device != "cpu" else torch.profiler.ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity]) as profile:
         next(steps)
     seconds: Counter[str] = Counter()
     for event in profile.key_averages():
-        seconds[event.key] += (event.self_device_time_total if options.on_gpu else event.self_cpu_time_total) / 1e6
+        seconds[event.key] += (
+            event.self_device_time_total if options.device != "cpu" else event.self_cpu_time_total
+        ) / 1e6
     return dict(seconds.most_common(options.kernels))
 
 
@@ -84,18 +83,18 @@ def take_turns(options: Options, name: str) -> Iterator[dict[str, Any]]:
     if name == "recomputed":
         options = replace(options, recompute="all")
     torch.set_num_threads(options.threads or host.cores())
-    origin = find_origin(options, {})
-    device = Device(str(options.device), options.torch_dtype)
+    folder, plan = plan_for(options)
     streams = name in ("nanomega", "recomputed")
     with contextlib.ExitStack() as stack:
         planned = {}
         if streams:
-            plan = plan_run(options, origin, device.ranks, show=False)
-            planned = {"planned_host_bytes": sum(plan.host.values()), "planned_device_bytes": sum(plan.device.values())}
-            trainer: Any = stack.enter_context(open_engine(options, origin, plan, device))
+            planned = {"planned_host_bytes": sum(plan.host), "planned_device_bytes": sum(plan.device)}
+            trainer: Any = stack.enter_context(open_engine(plan, options.threads))
+            fill_weights(trainer, folder, options.seed)
         else:
-            trainer = baselines.build(name, options, origin.shape, device)
-        steps = _steps(options, origin.shape, trainer)
+            trainer = baselines.build(name, options, plan.work, Device(plan.work.device, plan.work.dtype))
+        device = trainer.device
+        steps = _steps(options, plan.work, trainer)
         next(steps)  # The first step compiles, and its updates fault the moments' pages in.
         while True:
             next(steps)  # An untimed step fills the pipeline, and its updates run during the timed ones.
@@ -110,7 +109,7 @@ def take_turns(options: Options, name: str) -> Iterator[dict[str, Any]]:
                 "tokens": statistics.fmean(logged["tokens"] for logged in timed),
                 "flops": statistics.fmean(logged["flops"] for logged in timed),
                 "peak_host_bytes": host.peak_memory(),
-                "peak_device_bytes": torch.cuda.max_memory_allocated() if options.on_gpu else None,
+                "peak_device_bytes": torch.cuda.max_memory_allocated() if options.device != "cpu" else None,
                 "busy": busy_shares(spans, seconds),
                 "spans": spans,
                 "kernels": _slowest_kernels(options, steps) if options.kernels else {},
@@ -191,12 +190,10 @@ def _print_table(results: dict[str, dict[str, Any]], peak: float | None) -> None
 
 def run(options: Options) -> dict[str, Any]:
     names = ["nanomega", *_baseline_names(options)]
-    origin = find_origin(options, {})
-    plan_run(options, origin, Ranks(), show=False)  # A run that does not fit is refused before any process starts.
-    most_tokens = planner_of(options, origin, Ranks()).most_tokens(options, origin.shape)
-    n = parameters(origin.shape)
+    _, plan = plan_for(options)  # A run that does not fit is refused before any process starts.
+    n = count_parameters(plan.work.units)
     # Contestants that all fit in RAM at once stay alive, so that their turns lie close in time.
-    stay_alive = not options.on_gpu and len(names) * (26 * n + 5e8) < host.free_memory()
+    stay_alive = not plan.work.on_gpu and len(names) * (26 * n + 5e8) < host.free_memory()
     results = race(options, names, stay_alive)
     nanomega = results["nanomega"]
     if "failed" in nanomega:
@@ -204,13 +201,15 @@ def run(options: Options) -> dict[str, Any]:
 
     tokens = round(nanomega["tokens"])
     cores = options.threads or host.cores()
-    hardware = torch.cuda.get_device_name(options.device) if options.on_gpu else f"{cores} CPU cores"
+    hardware = torch.cuda.get_device_name(options.device) if options.device != "cpu" else f"{cores} CPU cores"
     title = f"{count(n)} parameters, {tokens:,} tokens a step, {options.dtype}, "
     title += f"{options.clip_mode} clip; measured on {hardware}"
     print(title)
     _print_table(results, peak_tflops(hardware) if options.dtype == "bfloat16" else None)
     timeline.show(options, title, nanomega["spans"], nanomega["busy"])
-    limit = bottleneck(nanomega["busy"], tokens, options.clip_mode, most_tokens, bool(options.state_dir))
+    limit = bottleneck(
+        nanomega["busy"], tokens, options.clip_mode, most_tokens(plan.work, plan.machine), bool(options.state_dir)
+    )
     print(limit)
     for result in results.values():
         result.pop("spans", None)

@@ -1,1 +1,1 @@
-"""How tensors lie in files, below checkpoint.py."""
+"""Model folders: describing one, loading it into the host state, saving that, and keeping a run's checkpoints."""

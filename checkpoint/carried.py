@@ -1,18 +1,16 @@
-"""Tensors that are not trained, such as a vision tower. They are copied into each checkpoint, and never held in RAM."""
+"""Copies tensors that are not trained, such as a vision tower, into each checkpoint. They are never held in RAM."""
 
 import hashlib
-import math
 import os
 import weakref
 from pathlib import Path
 
 import numpy as np
 
-from checkpoint.tensors import Stored
+from checkpoint.tensors import AT_ONCE, Stored, Tensors, blocks
 from engine.disk import read_into
 
 FILE = "model-carried.safetensors"
-_AT_ONCE = 1 << 23  # elements
 
 
 class OpenFiles:
@@ -29,18 +27,18 @@ class OpenFiles:
         return tensor._replace(path=self._paths[tensor.path])
 
 
-def append(carried: dict[str, Stored], path: Path) -> None:
-    """To the file that holds their header."""
+def append(carried: Tensors, path: Path) -> None:
+    """Appends the tensors to the file that holds their header."""
     with open(path, "ab") as file:
         for tensor in carried.values():
-            n = math.prod(tensor.shape)
-            for offset in range(0, n, _AT_ONCE):
-                file.write(tensor.read(offset, min(_AT_ONCE, n - offset)).data)
+            for block in blocks(tensor):
+                file.write(tensor.read(*block).data)
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # it writes back, and drops what it has
 
 
 def checksum(path: Path) -> str:
-    digest, size = hashlib.sha256(), path.stat().st_size
-    for start in range(0, size, _AT_ONCE):
-        digest.update(read_into(np.empty(min(_AT_ONCE, size - start), np.uint8), path, start).data)
+    digest = hashlib.sha256()
+    size = path.stat().st_size
+    for start in range(0, size, AT_ONCE):
+        digest.update(read_into(np.empty(min(AT_ONCE, size - start), np.uint8), path, start).data)
     return digest.hexdigest()[:16]

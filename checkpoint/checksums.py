@@ -4,11 +4,8 @@ It is the sum of the tensor's 64-bit words, each times an odd number that depend
 lies in. So a flipped bit always shows, and a zeroed or misplaced block all but always. It is no guard against malice.
 """
 
-import hashlib
-import json
 import threading
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +27,7 @@ def _of_piece(bits: np.ndarray, offset: int) -> int:
 
 
 class Tally:
-    """The checksums of the pieces that this rank has seen."""
+    """Adds up the checksums of the pieces that this rank has seen."""
 
     def __init__(self) -> None:
         self._sums: Counter[str] = Counter()
@@ -41,18 +38,9 @@ class Tally:
         with self._lock:
             self._sums[name] += value
 
-    def totals(self, ranks: Ranks) -> dict[str, str]:
-        """Each tensor's checksum. Every rank must call this."""
+    def totals(self, ranks: Ranks | None = None) -> dict[str, str]:
+        """Returns each tensor's checksum. With `ranks`, all of them must call this."""
         sums: Counter[str] = Counter()
-        for theirs in ranks.agree(self._sums):
-            sums.update(theirs)
+        for rank_sums in ranks.agree(self._sums) if ranks else [self._sums]:
+            sums.update(rank_sums)
         return {name: f"{sums[name] % 2**64:016x}" for name in sorted(sums)}
-
-
-def of_bytes(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
-def of_record(record: dict[str, Any]) -> str:
-    """Of a JSON object, but for the key that holds this checksum."""
-    return of_bytes(json.dumps(record | {"checksum": None}, sort_keys=True).encode())

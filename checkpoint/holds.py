@@ -9,14 +9,14 @@ import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
-from checkpoint.writing import sync
+from engine.disk import sync
 
 _LOCKED = "generation_config.json"  # every checkpoint has one; a lock on a folder would not reach across a network
 _NOTE = "needed-by-{}.txt"
 
 
 def while_reading(path: Path, stack: contextlib.ExitStack) -> Path:
-    """The folder that `path` leads to, which stays whole until `stack` closes."""
+    """Returns the folder that `path` leads to, which stays whole until `stack` closes."""
     while True:
         folder = path.resolve()
         with contextlib.suppress(OSError):  # it is no checkpoint, or its file system has no locks
@@ -27,7 +27,7 @@ def while_reading(path: Path, stack: contextlib.ExitStack) -> Path:
 
 @contextlib.contextmanager
 def readers_kept_out(folder: Path) -> Iterator[bool]:
-    """False if one is in already."""
+    """Yields False if a reader is in already."""
     with contextlib.ExitStack() as stack:
         alone = True
         try:
@@ -45,5 +45,5 @@ def leave_note(base: Path, run: str, out_dir: Path) -> None:
 
 
 def notes(folder: Path) -> dict[Path, str]:
-    """Each with the out_dir that it names."""
+    """Maps each note to the out_dir that it names."""
     return {note: note.read_text(errors="replace").strip() for note in sorted(folder.glob(_NOTE.format("*")))}

@@ -3,7 +3,7 @@
 Each checkpoint is a folder of its own, with a manifest that lists the files that nanomega wrote there. The manifest
 is written first, as `unfinished.json`, and takes its real name once all else is on the disk. Only then does a link
 move, and only after that is anything older removed. The links are a convenience: the manifests can restore them.
-What is being read, and the weights that adapters need, stay: see formats/_holds.py.
+What is being read, and the weights that adapters need, stay: see holds.py.
 """
 
 import contextlib
@@ -16,15 +16,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from checkpoint import folder as checkpoint
-from checkpoint import holds, writing
-from checkpoint.writing import file_names, saved_states, sync
+from checkpoint import holds, save
+from checkpoint.folder import FORMAT, INDEX, SIDE_FILES, STATE, holds_a_model
+from checkpoint.save import SaveAs
 from common import host, hub
 from common.errors import Refusal
+from common.formatting import gb
+from engine.disk import sync
 from engine.ranks import Ranks
-from plan.fit import gb
-from stream import Engine
-from zoo.names import PLAIN, Arrangement
+from engine.state import States
 
 _LINKS = ("best", "diverged", "latest")
 _NAME = re.compile(r"step-\d+-[0-9a-f]{8}")
@@ -33,12 +33,12 @@ _MANIFEST, _UNFINISHED = "nanomega.json", "unfinished.json"
 
 @dataclass
 class Progress:
-    """How far a run has come. With the host state, this is all that resuming needs."""
+    """Says how far a run has come. With the host state, this is all that resuming needs."""
 
     init_from: str
     wandb_id: str  # it names the run, with wandb or without
     iter: int = 0  # steps taken
-    rows: int = 0  # rows of training data used
+    rows: int = 0  # training examples used
     evaluated: int = -1  # the last step to be evaluated
     best_val_loss: float | None = None
     bad_steps: int = 0  # non-finite steps in a row
@@ -54,15 +54,15 @@ class Manifest(NamedTuple):
 
 
 def manifest_of(folder: Path) -> Manifest | None:
-    """None if nothing proves that nanomega wrote the folder. The first release wrote no manifest, but its own index."""
+    """Returns None if nothing proves that nanomega wrote the folder. The first release left only its own index."""
     with contextlib.suppress(Refusal, OSError, KeyError, TypeError, AttributeError):
         for name in (_MANIFEST, _UNFINISHED):
             if (folder / name).exists():
                 return Manifest(**hub.read_json(folder / name))
-        weights = set(hub.read_json(folder / checkpoint.INDEX)["weight_map"].values())
+        weights = set(hub.read_json(folder / INDEX)["weight_map"].values())
         if "model-embedding.safetensors" in weights:
             moments = [f"optimizer/{Path(file).stem.removeprefix('model-')}.state" for file in weights]
-            small = [checkpoint.STATE, "config.json", *checkpoint.SIDE_FILES, checkpoint.INDEX]
+            small = [STATE, "config.json", *SIDE_FILES, INDEX]
             return Manifest([*moments, *weights, *small], links=[])
     return None
 
@@ -82,8 +82,8 @@ class OutDir:
         return self.path / "latest"
 
     def newest(self) -> Path | None:
-        """`latest`, or where that link has been lost, the checkpoint that it led to."""
-        if checkpoint.holds_a_model(self.latest):
+        """Returns `latest`, or where that link has been lost, the checkpoint that it led to."""
+        if holds_a_model(self.latest):
             return self.latest
         folders = self._folders()
         whole = [folder for folder, manifest in folders.items() if "latest" in manifest.links and _is_whole(folder)]
@@ -91,7 +91,7 @@ class OutDir:
             return whole[0]
         doubtful = [folder for folder in self.path.glob("step-*") if _NAME.fullmatch(folder.name)]
         for folder in doubtful:
-            if (folder / checkpoint.STATE).exists() and not (folder / _UNFINISHED).exists():
+            if (folder / STATE).exists() and not (folder / _UNFINISHED).exists():
                 raise Refusal(
                     f"{self.latest} is missing, but {folder} is a checkpoint. If it is whole and the newest, "
                     f"`ln -sfn {folder.name} {self.latest}` lets the run continue; else choose another out_dir"
@@ -100,15 +100,15 @@ class OutDir:
             raise Refusal(f"{self.latest} leads to {self.latest.resolve()}, where there is no checkpoint")
         return None
 
-    def _has_checkpoints(self) -> bool:
-        return checkpoint.holds_a_model(self.latest) or bool(self._folders())
+    def has_checkpoints(self) -> bool:
+        return holds_a_model(self.latest) or bool(self._folders())
 
-    def _has_a_run(self) -> bool:
+    def has_a_run(self) -> bool:
         log = self.path / "log.jsonl"
-        return self._has_checkpoints() or (log.exists() and b'"loss"' in log.read_bytes())
+        return self.has_checkpoints() or (log.exists() and b'"loss"' in log.read_bytes())
 
-    def _best_of(self, run: str) -> Path | None:
-        """The folder of that run's best weights, whether or not its link has been lost."""
+    def best_of(self, run: str) -> Path | None:
+        """Returns the folder of that run's best weights, whether or not its link has been lost."""
         linked = manifest_of(self.path / "best")
         if linked and linked.run in (run, ""):  # the first release recorded no run
             return self.path / "best"
@@ -116,18 +116,19 @@ class OutDir:
         return next((folder for folder, m in whole.items() if m.run == run and "best" in m.links), None)
 
     def run_id(self) -> str | None:
-        """Of the run whose checkpoint is here, if that can be continued."""
+        """Names the run whose checkpoint is here, if that can be continued."""
         with contextlib.suppress(Refusal, KeyError, TypeError):
-            return hub.read_json(self.latest / checkpoint.STATE)["progress"]["wandb_id"]
+            return hub.read_json(self.latest / STATE)["progress"]["wandb_id"]
         return None
 
     def lock(self, stack: contextlib.ExitStack) -> None:
-        """Keep other runs out until `stack` closes. The system drops the lock of a process that dies."""
+        """Keeps other runs out until `stack` closes. The system drops the lock of a process that dies."""
         try:
             stack.enter_context(host.locked(self.path / ".lock", f"another run is using out_dir {self.path}"))
         except OSError as error:
             raise Refusal(f"out_dir {self.path} cannot be written to: {error.strerror}") from None
-        self._lock, self._held = (self.path / ".lock").stat(), stack
+        self._lock = (self.path / ".lock").stat()
+        self._held = stack
 
     def vanished(self) -> bool:
         """Whether the folder that was locked has been removed, moved or unmounted."""
@@ -137,7 +138,7 @@ class OutDir:
             return True
 
     def make_anew(self) -> None:
-        """After it has vanished: in the same place, or beside it if another run has taken that. All ranks call this."""
+        """Makes a vanished folder again, or one beside it if another run has taken its place. All ranks call this."""
 
         def claim() -> None:
             if self.vanished() and (self.path / ".lock").exists():
@@ -149,7 +150,7 @@ class OutDir:
         self.path = self._ranks.agree(self.path)[0]
 
     def check_room(self, needed: int) -> None:
-        """That checkpoints can be saved here."""
+        """Checks that checkpoints can be saved here."""
         for link in (self.path / name for name in _LINKS):
             if link.exists() and not link.is_symlink() and not manifest_of(link):
                 raise Refusal(f"{link} is in the way of the link to the checkpoint; move it, or choose another out_dir")
@@ -170,7 +171,7 @@ class OutDir:
             )
 
     def tidy(self) -> None:
-        """Restore lost links, and remove what a killed save has left."""
+        """Restores lost links, and removes what a killed save has left."""
         for link in (self.path / name for name in _LINKS):
             if link.is_dir() and not link.is_symlink() and manifest_of(link):  # a copy has made a folder of it
                 folder = link.rename(self.path / f"step-0-{secrets.token_hex(4)}")
@@ -187,31 +188,28 @@ class OutDir:
 
     def save(
         self,
-        engine: Engine,
+        states: States,
         progress: Progress,
         files: hub.Files,
-        best: bool = False,
-        *,
-        record: dict[str, Any] | None = None,
-        optimizer: bool = True,
-        diverged: bool = False,
-        arrangement: Arrangement = PLAIN,
+        save_as: SaveAs,
+        record: dict[str, Any] | None,
+        links: list[str],
     ) -> str:
-        """Write a checkpoint, and say how it went. If this raises, the last one is still whole.
+        """Writes a checkpoint, moves `links` to it, and says how it went. If this raises, the last one is still whole.
 
-        `record` goes into its state file. The weights of a run that has `diverged` are set aside, and replace nothing.
+        With a `record` for its state file, it holds the optimizer too. One that is linked as diverged replaces nothing.
         """
-        engine.drain()
-        ranks, started = self._ranks, time.perf_counter()
+        ranks = self._ranks
+        started = time.perf_counter()
         folder = self.path / f"step-{progress.iter}-{ranks.agree(secrets.token_hex(4))[0]}"
-        optimizer = optimizer and not diverged
-        if optimizer:
-            steps = {name: state.step for name, state in engine.states.items()}
-            state = {"format": checkpoint.FORMAT, "progress": asdict(progress), "steps": steps, "shares": engine.shares}
-            files = files | {checkpoint.STATE: hub.to_json(state | (record or {}))}
+        optimizer = record is not None
+        if record is not None:
+            steps = {name: state.step for name, state in states.items()}
+            state = {"format": FORMAT, "progress": asdict(progress), "steps": steps}
+            files = files | {STATE: hub.to_json(state | record)}
         manifest = Manifest(
-            files=file_names(engine.states, files, optimizer, arrangement),
-            links=["diverged"] if diverged else ["latest", "best"] if best else ["latest"],
+            files=save.file_names(states, files, optimizer, save_as),
+            links=links,
             run=progress.wandb_id,
             init_from=progress.init_from,
             step=progress.iter,
@@ -236,20 +234,20 @@ class OutDir:
 
         try:
             ranks.together(begin, everyone=False)
-            writing.write(folder, engine.states, files, ranks, optimizer, arrangement)
+            save.write(folder, states, files, ranks, optimizer, save_as)
             ranks.together(finish, everyone=False)
         finally:
             if ranks.rank == 0 and folder.exists() and not _is_whole(folder):
                 _remove(folder, manifest)
-        written = saved_states(engine.states, arrangement).values()
-        size = gb(sum((12 if optimizer and s.train else s.weight.itemsize) * s.layout.size for s in written))
+        written = save.saved_states(states, save_as).values()
+        size = gb(sum(12 * state.layout.size if optimizer and state.train else state.nbytes for state in written))
         seconds = time.perf_counter() - started
         kept = self._kept_bases() if ranks.rank == 0 else ""
-        verb = "set aside the weights of" if diverged else "saved"
+        verb = "set aside the weights of" if links == ["diverged"] else "saved"
         return f"{verb} step {progress.iter} to {self.path / manifest.links[0]}: {size} in {seconds:.1f} s" + kept
 
     def _kept_bases(self) -> str:
-        """A line for each checkpoint that adapters need."""
+        """Returns a line for each checkpoint that adapters need."""
         lines = ""
         for folder in self._folders():
             if notes := holds.notes(folder):
@@ -260,18 +258,18 @@ class OutDir:
         return lines
 
     def _remove_replaced(self, new: Manifest) -> None:
-        """All but `latest`, and the weights of this run's best and last few checkpoints."""
+        """Removes all but `latest` and the weights of this run's best and last few checkpoints."""
         if new.links == ["diverged"]:
             for folder, manifest in self._folders().items():
                 if manifest.links == new.links and manifest.number < new.number:
                     _remove(folder, manifest)
             return
         folders = self._folders()
-        ours = [folder for folder, m in folders.items() if m.run == new.run and "latest" in m.links]
-        steps = {folders[folder].step: folder for folder in reversed(ours) if folders[folder].step <= new.step}
+        own = [folder for folder, m in folders.items() if m.run == new.run and "latest" in m.links]
+        steps = {folders[folder].step: folder for folder in reversed(own) if folders[folder].step <= new.step}
         kept = [steps[step] for step in sorted(steps)[-self.keep :]]
         best = self._target("best")
-        if best in ours or not self._overwrite:
+        if best in own or not self._overwrite:
             kept.append(best)
         for name in ("best", "diverged"):
             if self._target(name) in folders.keys() - kept:
@@ -281,7 +279,7 @@ class OutDir:
                 _remove(folder, manifest, weights=folder not in kept)
 
     def _folders(self) -> dict[Path, Manifest]:
-        """The checkpoints that nanomega wrote, whole or not, the newest first."""
+        """Lists the checkpoints that nanomega wrote, whole or not, the newest first."""
         named = [path for path in self.path.glob("step-*") if _NAME.fullmatch(path.name) and not path.is_symlink()]
         found = {folder: manifest for folder in named if (manifest := manifest_of(folder))}
         return dict(sorted(found.items(), key=lambda item: -item[1].number))
@@ -309,7 +307,7 @@ def _size(folder: Path) -> int:
 
 
 def _remove(folder: Path, manifest: Manifest, weights: bool = True) -> None:
-    """The optimizer's files, and the others too if `weights`. What is being read is left for the next save."""
+    """Removes the optimizer's files, and the others too if `weights`. What is being read waits for the next save."""
     with holds.readers_kept_out(folder) as alone:
         if alone:
             _remove_files(folder, manifest, weights and not holds.notes(folder))
@@ -319,7 +317,7 @@ def _remove_files(folder: Path, manifest: Manifest, weights: bool) -> None:
     """What the user has put there stays."""
     if weights and _is_whole(folder):
         (folder / _MANIFEST).rename(folder / _UNFINISHED)  # so that a kill leaves nothing that passes for whole
-    names = sorted(manifest.files, key=lambda name: name != checkpoint.STATE)  # first, what vouches for the rest
+    names = sorted(manifest.files, key=lambda name: name != STATE)  # first, what vouches for the rest
     names = [*names, _UNFINISHED] if weights else [name for name in names if name.startswith("optimizer/")]
     for name in names:
         if (folder / name).parent in (folder, folder / "optimizer"):

@@ -6,6 +6,7 @@ The safetensors library checks every file that is read, but has no way to write 
 import json
 import math
 import mmap
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +15,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from common.errors import Refusal
-from engine.disk import _write_from, read_into
+from engine.disk import read_into, write_from
 from engine.state import raw
+from layers.quantised import TABLES
 
 BYTES = {f"{kind}{bits}": bits // 8 for kind in ("F", "BF", "I", "U") for bits in (8, 16, 32, 64)}
 BYTES |= dict.fromkeys(("BOOL", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1)
+AT_ONCE = 1 << 23  # elements that are read or written at a time, as direct I/O is fast when it is large
 Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
 
 
@@ -29,33 +32,96 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
 
     def read(self, offset: int, n: int, to: torch.Tensor | None = None) -> np.ndarray:
-        """The bit patterns of n elements, in `to` if that is given."""
+        """Reads the bit patterns of n elements, in `to` if that is given."""
         bits = np.empty(n, f"u{BYTES[self.dtype]}") if to is None else raw(to)
         return read_into(bits, self.path, self.start + offset * bits.itemsize)
 
     def write(self, offset: int, values: torch.Tensor) -> None:
-        _write_from(raw(values), self.path, self.start + offset * values.itemsize)
+        write_from(raw(values), self.path, self.start + offset * values.itemsize)
+
+
+class Joined(NamedTuple):
+    """Reads as one tensor, for a stack of experts that is stored in pieces."""
+
+    pieces: list[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def path(self) -> Path:
+        return self.pieces[0].path
+
+    @property
+    def dtype(self) -> str:
+        return self.pieces[0].dtype
+
+    def read(self, offset: int, n: int, to: torch.Tensor | None = None) -> np.ndarray:
+        bits = np.empty(n, f"u{BYTES[self.dtype]}") if to is None else raw(to)
+        size = math.prod(self.pieces[0].shape)
+        for i in range(offset // size, math.ceil((offset + n) / size)):
+            start, end = max(offset, i * size), min(offset + n, (i + 1) * size)
+            self.pieces[i].read(start - i * size, end - start, torch.from_numpy(bits[start - offset : end - offset]))
+        return bits
+
+
+class Computed(NamedTuple):
+    """Reads as a stored fp32 tensor, for matrices that are decoded or multiplied out as they are needed."""
+
+    path: Path
+    shape: tuple[int, ...]
+    rows: Callable[[int, int, int], np.ndarray]  # (matrix, first row, end) -> their values
+    dtype: str = "F32"
+
+    def read(self, offset: int, n: int, to: torch.Tensor | None = None) -> np.ndarray:
+        height, width = self.shape[-2:]
+        values = np.empty(n, np.float32) if to is None else to.numpy().view(np.float32)
+        done = 0
+        while done < n:
+            row, column = divmod(offset + done, width)
+            matrix, first = divmod(row, height)
+            end = min(height, first + math.ceil((column + n - done) / width))
+            piece = self.rows(matrix, first, end).reshape(-1)[column : column + n - done]
+            values[done : done + len(piece)] = piece
+            done += len(piece)
+        return values.view(np.uint32)
+
+
+Readable = Stored | Joined | Computed
+Tensors = dict[str, Readable]
+
+
+def blocks(tensor: Readable) -> list[tuple[int, int]]:
+    """Lists the offsets and lengths to read all of a tensor in."""
+    n = math.prod(tensor.shape)
+    return [(offset, min(AT_ONCE, n - offset)) for offset in range(0, n, AT_ONCE)]
+
+
+def as_float32(bits: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "BF16":
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    if bits.itemsize == 1:  # a scale that is stored as a power of two
+        return TABLES["powers"].numpy()[bits]
+    return bits.view(f"f{bits.itemsize}").astype(np.float32, copy=False)
 
 
 def dtype_of(plane: torch.Tensor) -> str:
     return "F32" if plane.dtype == torch.float32 else "BF16"
 
 
-def _nbytes(dtype: str, shape: tuple[int, ...]) -> int:
+def nbytes(dtype: str, shape: tuple[int, ...]) -> int:
     return BYTES[dtype] * math.prod(shape)
 
 
-def _whole_pages_first(tensors: Header) -> Header:
-    """Each of those then starts on a page, so it moves to and from the disk directly."""
-    return dict(sorted(tensors.items(), key=lambda item: _nbytes(*item[1]) % mmap.PAGESIZE > 0))
+def whole_pages_first(tensors: Header) -> Header:
+    """Each tensor of whole pages then starts on a page, so it moves to and from the disk directly."""
+    return dict(sorted(tensors.items(), key=lambda item: nbytes(*item[1]) % mmap.PAGESIZE > 0))
 
 
 def header(tensors: Header) -> bytes:
-    """The start of a file that holds these tensors, in this order."""
+    """Returns the start of a file that holds these tensors, in this order."""
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, (dtype, shape) in tensors.items():
-        start, end = end, end + _nbytes(dtype, shape)
+        start, end = end, end + nbytes(dtype, shape)
         table[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(table).encode()
     text += b" " * (-(len(text) + 8) % mmap.PAGESIZE)  # the data starts on a page
@@ -63,7 +129,7 @@ def header(tensors: Header) -> bytes:
 
 
 def entries(path: Path, head: bytes) -> dict[str, Stored]:
-    """The tensors of the file that starts with `head`."""
+    """Lists the tensors of the file that starts with `head`."""
     return {
         name: Stored(path, len(head) + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in json.loads(head[8:]).items()
@@ -82,7 +148,7 @@ def index(path: Path) -> dict[str, Stored]:
         raise Refusal(f"{path} is truncated or malformed: {error}") from None
 
 
-def expect(stored: dict[str, Stored], where: object, name: str, shape: tuple, dtypes: tuple[str, ...]) -> None:
+def expect(stored: Mapping[str, Readable], where: object, name: str, shape: tuple, dtypes: tuple[str, ...]) -> None:
     if name not in stored:
         raise Refusal(f"{where} is missing the tensor {name}")
     if stored[name].dtype not in dtypes:
@@ -103,8 +169,7 @@ def finite(bits: np.ndarray, dtype: str) -> bool:
     return bool(bits.view(f"i{bits.itemsize}").max() < infinity and bits.max() < sign + infinity)
 
 
-def same(a: Stored, b: Stored) -> bool:
-    n, step = math.prod(a.shape), 1 << 22
+def same(a: Readable, b: Readable) -> bool:
     if (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype not in BYTES:
         return False
-    return all(np.array_equal(a.read(i, min(step, n - i)), b.read(i, min(step, n - i))) for i in range(0, n, step))
+    return all(np.array_equal(a.read(*block), b.read(*block)) for block in blocks(a))

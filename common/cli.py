@@ -4,8 +4,13 @@ import os
 import sys
 from pathlib import Path
 
-_SCRIPTS = {"train": "train.py", "prepare": "data/prepare.py", "sample": "sample.py", "bench": "bench.py"}
-_SCRIPTS |= {"plot": "runs/plot.py"}
+_SCRIPTS = {
+    "train": "train.py",
+    "prepare": "data/prepare.py",
+    "sample": "sample.py",
+    "bench": "bench.py",
+    "plot": "runs/plot.py",
+}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""How a command ends on bad input: one message that names the cause, and no traceback."""
+"""How a command speaks. Bad input ends it with one message that names the cause, and no traceback."""
 
 import difflib
 import os
@@ -6,25 +6,32 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 
+from tqdm import tqdm
+
 
 class Refusal(Exception):
     """Something that the user can put right. The message says what, and how."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A hint to end a message about an unknown name with."""
+    """Returns a hint that ends a message about an unknown name."""
     close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def _warn(text: str) -> None:
-    """Of a job's ranks, the first alone speaks."""
+def say(text: str) -> None:
+    """Prints above any progress bar. Of a job's ranks, only the first speaks."""
     if not int(os.environ.get("RANK", 0)):
-        print(f"warning: {text}", file=sys.stderr)
+        tqdm.write(text, sys.stdout)
+
+
+def warn(text: str, every_rank: bool = False) -> None:
+    if every_rank or not int(os.environ.get("RANK", 0)):
+        tqdm.write(f"warning: {text}", sys.stderr)
 
 
 def quit_on_ctrl_c() -> None:
-    """For a script's first lines: an interrupt inside torch's slow import would end in a traceback, or a crash."""
+    """Scripts call this first, as an interrupt inside torch's slow import would end in a traceback or a crash."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _quit)
 

@@ -1,44 +1,58 @@
-"""Finds a base or a data set that a checkpoint names by its path, after their folder has been moved or copied."""
+"""Hashes that stay the same in every release: seeds, and fingerprints that recognise a model or a data set."""
 
 import hashlib
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
-def candidates(recorded: str, near: Path) -> list[Path]:
-    """Each ending of the recorded path, under each folder above `near`: the nearest first, the path itself last.
-
-    So a copy finds its own neighbours before the original's. The caller tells the right one by its content.
-    """
-    parts = Path(recorded).parts[1:] if Path(recorded).is_absolute() else Path(recorded).parts
-    endings = [Path(*parts[i:]) for i in range(len(parts))]
-    found = [folder / ending for folder in near.resolve().parents for ending in endings]
-    return [*(path for path in found if path != Path(recorded)), Path(recorded).expanduser()]
+def seed_of(*key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest(), "little")
 
 
-def fingerprint(files: Iterable[BinaryIO], stretch: int, stretches: int) -> str:
-    """Tells content from other content: by all of a small file, and by stretches spread over a large one."""
+def of_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def of_record(record: dict[str, Any]) -> str:
+    """Hashes a JSON object, leaving out the key that will hold this hash."""
+    return of_bytes(json.dumps(record | {"checksum": None}, sort_keys=True).encode())
+
+
+def of_files(files: Iterable[BinaryIO], sample_bytes: int, samples: int) -> str:
+    """Hashes all of a small file, and samples that are spread over a large one."""
     digest = hashlib.sha256()
     for file in files:
         size = os.fstat(file.fileno()).st_size
         digest.update(size.to_bytes(8, "little"))
-        for start in (*range(0, size, max(stretch, size // stretches)), max(0, size - stretch)):
-            digest.update(os.pread(file.fileno(), stretch, start))
+        for start in (*range(0, size, max(sample_bytes, size // samples)), max(0, size - sample_bytes)):
+            digest.update(os.pread(file.fileno(), sample_bytes, start))
     return digest.hexdigest()[:16]
 
 
-def model_fingerprint(folder: Path) -> str | None:
-    """Of a model's or an adapter's folder, in a moment whatever its size. None if there is none."""
+def of_model(folder: Path) -> str | None:
+    """Hashes a model's or an adapter's folder in a moment, whatever its size. Returns None if there is none."""
 
-    def opened(paths: list[Path]) -> Iterable[BinaryIO]:
+    def opened(paths: list[Path]) -> Iterator[BinaryIO]:
         for path in paths:
             with open(path, "rb") as file:
                 yield file
 
     try:
         weights = sorted(folder.glob("*.safetensors"))
-        return fingerprint(opened([*folder.glob("config.json"), *weights]), 1 << 16, 32) if weights else None
+        return of_files(opened([*folder.glob("config.json"), *weights]), 1 << 16, 32) if weights else None
     except OSError:
         return None
+
+
+def candidates(recorded: str, near: Path) -> list[Path]:
+    """Lists where a recorded path may be after a move or a copy. The caller picks one by its fingerprint.
+
+    Each ending of the path is tried under each folder above `near`, so a copy finds its own neighbours first.
+    """
+    path = Path(recorded)
+    names = path.parts[1:] if path.is_absolute() else path.parts
+    moved = [folder.joinpath(*names[i:]) for folder in near.resolve().parents for i in range(len(names))]
+    return [*(place for place in moved if place != path), path.expanduser()]

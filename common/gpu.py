@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import re
 import shutil
 import sysconfig
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,20 +18,50 @@ _OR_THE_CPU = "--device=cpu runs without the GPU"
 
 
 def count() -> int:
-    """The GPUs that torch can use."""
-    with warnings.catch_warnings(action="ignore"):  # refuse_unusable has the clearer message
+    """Counts the GPUs that torch can use."""
+    with warnings.catch_warnings(action="ignore"):  # _refuse_unusable has the clearer message
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def refuse_unusable() -> None:
-    """For when torch sees no GPU: NVIDIA's driver is asked whether there is one all the same."""
+def choose(device: str | None, dtype: Any, elsewhere: bool = False) -> tuple[str, Any, bool]:
+    """Fills in the defaults for the device and the dtype, and says whether compiling is worth it.
+
+    `elsewhere` says that a plan is wanted for another machine's GPU.
+    """
+    if device and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise Refusal(f"device must be cpu, cuda or cuda:N, not {device!r}")
+    if elsewhere and device != "cpu":
+        return device or "cuda", dtype or "bfloat16", True
+    present = count()
+    if not present and device != "cpu":
+        _refuse_unusable()
+    device = device or ("cuda" if present else "cpu")
+    if device == "cpu":
+        return device, dtype or "float32", False
+    index = int(device.partition(":")[2] or 0)
+    if index >= present:
+        raise Refusal(
+            f"device={device}, but torch {torch.__version__} sees {present or 'no'} CUDA devices; use --device=cpu, "
+            "or for a dry run give --machine or --gpu_memory_gb to plan for one"
+        )
+    _refuse_without_kernels(index)
+    if torch.cuda.get_device_capability(index) >= (8, 0):
+        return device, dtype or "bfloat16", True
+    if dtype == "bfloat16":
+        raise Refusal(f"{torch.cuda.get_device_name(index)} has no bfloat16; use --dtype=float32")
+    return device, "float32", False
+
+
+def _refuse_unusable() -> None:
+    """When torch sees no GPU, this asks NVIDIA's driver whether there is one all the same."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return
-    error, version = driver.cuInit(0), ctypes.c_int()
+    error = driver.cuInit(0)
     if error in (_NO_DEVICE, _STUB_LIBRARY):
         return
+    version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     major, minor = version.value // 1000, version.value % 1000 // 10
     if not torch.version.cuda:
@@ -44,8 +76,8 @@ def refuse_unusable() -> None:
     raise Refusal(f"there is a GPU, but {why}; {_OR_THE_CPU}")
 
 
-def refuse_without_kernels(index: int) -> None:
-    """A build of torch has no code for cards older than those that it lists."""
+def _refuse_without_kernels(index: int) -> None:
+    """A build of torch has no code for GPUs older than those that it lists."""
     major, minor = torch.cuda.get_device_capability(index)
     built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
     if 10 * major + minor < min(built_for, default=0):

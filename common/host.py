@@ -34,34 +34,34 @@ def _field(text: str, name: str) -> int:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """This process's control groups and their ancestors, version 2 and version 1."""
+    """Yields this process's control groups and their ancestors, version 2 and version 1."""
     for line in _read(_ROOT / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            top, group = _ROOT / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
+            top = _ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
             yield from (top / part for part in (group, *group.parents))
 
 
 def cores() -> int:
-    """The cores that this process may use. OMP_NUM_THREADS does not count, as launchers set it to 1."""
+    """Counts the cores that this process may use. OMP_NUM_THREADS does not count, as launchers set it to 1."""
     n = len(os.sched_getaffinity(0))
     for group in _groups("cpu"):
-        limit = _read(group / "cpu.max").split() or [
-            _read(group / f"cpu.cfs_{part}_us") for part in ("quota", "period")
-        ]
-        if limit[0].isdigit():
-            n = min(n, math.ceil(int(limit[0]) / int(limit[1])))
+        version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        quota, period = _read(group / "cpu.max").split() or version_1
+        if quota.isdigit():
+            n = min(n, math.ceil(int(quota) / int(period)))
     return n
 
 
-def _spin_briefly() -> None:
-    """Before torch is imported. OpenMP's idle threads would spin for milliseconds, which is ruin on a shared core."""
+def limit_openmp_spinning() -> None:
+    """Call this before importing torch. Idle OpenMP threads would spin for milliseconds, which ruins a shared core."""
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def free_memory() -> int:
-    """Bytes of RAM that this process can still take. The page cache counts as free."""
+    """Returns the bytes of RAM that this process can still take. The page cache counts as free."""
     free = _field(_read(_ROOT / "proc/meminfo"), "MemAvailable") * 1024
     for group in _groups("memory"):
         for limit, usage, total in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
@@ -73,14 +73,14 @@ def free_memory() -> int:
 
 
 def peak_memory() -> int:
-    """The most RAM that this process has held, in bytes."""
+    """Returns the most RAM that this process has held, in bytes."""
     peak = _field(_read(_ROOT / "proc/self/status"), "VmHWM")  # gVisor may not have it
     return 1024 * (peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 @functools.cache
 def numa_nodes() -> list[int]:
-    """The nodes that our cores belong to. That leaves out memory without cores, such as a GH200's GPU."""
+    """Lists the nodes that our cores belong to. That leaves out memory without cores, such as a GH200's GPU."""
     cpus = (_ROOT / f"sys/devices/system/cpu/cpu{cpu}" for cpu in os.sched_getaffinity(0))
     return sorted({int(node.name[4:]) for cpu in cpus for node in cpu.glob("node[0-9]*")})
 
@@ -91,7 +91,7 @@ def cpu_features() -> str:
 
 
 def existing(path: Path) -> Path:
-    """`path`, or the nearest folder above it that exists."""
+    """Returns `path`, or the nearest folder above it that exists."""
     return next(p for p in (path.resolve(), *path.resolve().parents) if p.exists())
 
 
@@ -103,7 +103,7 @@ def file_system(path: Path) -> str:
 
 
 def cache_dir() -> Path:
-    """Where the kernel and the default data set are kept; a temporary folder if the usual one is read-only."""
+    """The kernel and the default data set are kept here. It is temporary if the usual folder is read-only."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanomega"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ Files = dict[str, bytes]
 
 
 def fetch(name: str, files: list[str], commit: str | None = None) -> Path:
-    """The folder `name`, or else a folder with those of `files` that the hub has for that name.
+    """Returns the folder `name`, or else a folder with those of `files` that the hub has for that name.
 
     The hub's folder is named after its commit. Pass that back for more files, as the model may change in between.
     """

@@ -16,20 +16,28 @@ from typing import Any, Literal
 
 from common.errors import Refusal, nearest
 
+_PROJECT = Path(__file__).parent.parent
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a finite number", str: "text"}
 
 
-def option(default: Any, help: str, least: float | None = None, below: float | None = None) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, "least": least, "below": below})
+def option(default: Any, help: str, least: float | None = None, below: float | None = None, **facts: Any) -> Any:
+    """Declares a dataclass's field as an option. `facts` are for other code to look up with `facts_of`."""
+    return dataclasses.field(default=default, metadata={"help": help, "least": least, "below": below, **facts})
+
+
+def facts_of(kind: type, fact: str) -> dict[str, Any]:
+    """Maps each option that declares the fact to its value."""
+    return {field.name: field.metadata[fact] for field in dataclasses.fields(kind) if fact in field.metadata}
 
 
 def parse(kind: type, argv: list[str]) -> Iterator[tuple[str | None, Any]]:
-    """Each (option, checked value) in order, and (None, word) for a word that is no option."""
+    """Yields each (option, checked value) in order, and (None, word) for a word that is no option."""
     if {"--help", "-h"} & set(argv):
         print(_help(kind))
         sys.exit(0)
-    words, hints = list(argv), typing.get_type_hints(kind)
+    words = list(argv)
+    hints = typing.get_type_hints(kind)
     while words:
         word = words.pop(0)
         if not word.startswith("--"):
@@ -48,7 +56,7 @@ def parse(kind: type, argv: list[str]) -> Iterator[tuple[str | None, Any]]:
 
 
 def values(kind: type, argv: list[str]) -> dict[str, Any]:
-    """The options of a command that takes nothing else."""
+    """Reads the options of a command that takes nothing else."""
     given = dict(parse(kind, argv))
     if None in given:
         raise Refusal(f"{given[None]!r} is not an option; write --key=value, or see --help")
@@ -56,13 +64,12 @@ def values(kind: type, argv: list[str]) -> dict[str, Any]:
 
 
 def read_config(kind: type, word: str, so_far: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A config file's assignments. It may read the settings so far; the bundled ones are found from any folder."""
-    path = next((p for p in (Path(word), Path(__file__).parent.parent / word) if p.is_file()), None)
+    """Yields a config file's assignments. The file may read the settings so far. Bundled ones work from any folder."""
+    path = next((p for p in (Path(word), _PROJECT / word) if p.is_file()), None)
     if path is None:
-        bundled = (f"configure/{p.name}" for p in Path(__file__).parent.parent.glob("configure/*.py"))
-        raise Refusal(
-            f"no config file {word}" + (f"; did you mean --{word}?" if "=" in word else nearest(word, bundled))
-        )
+        bundled = (f"configure/{p.name}" for p in _PROJECT.glob("configure/*.py"))
+        hint = f"; did you mean --{word}?" if "=" in word else nearest(word, bundled)
+        raise Refusal(f"no config file {word}{hint}")
     names: dict[str, Any] = {"__builtins__": vars(builtins) | so_far, "__file__": str(path)}
     try:
         exec(compile(path.read_bytes(), str(path), "exec"), names)
@@ -117,6 +124,8 @@ def _number(text: str) -> float | None:
 def _help(kind: type) -> str:
     rows = [inspect.cleandoc(kind.__doc__ or ""), ""]
     for field in dataclasses.fields(kind):
+        if "topic" in field.metadata:
+            rows += ["", f"{field.metadata['topic']}:"]
         start = f"  --{field.name}={field.default!r}".ljust(35) + " "
         rows.append(textwrap.fill(field.metadata["help"], 118, initial_indent=start, subsequent_indent=" " * 36))
     return "\n".join(rows)

@@ -40,7 +40,8 @@ class _Forgiving:
 
 @contextlib.contextmanager
 def forgiving_output() -> Iterator[None]:
-    out, err = _Forgiving(sys.stdout), _Forgiving(sys.stderr)
+    out = _Forgiving(sys.stdout)
+    err = _Forgiving(sys.stderr)
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             yield

@@ -1,1 +1,1 @@
-"""The settings and their loader, the memory plan, and one small file for each run."""
+"""The settings, and a small config file for each run."""

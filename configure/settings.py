@@ -1,30 +1,30 @@
-"""Every setting of a training run, with its type, range and default."""
+"""Every setting of a training run, with its type, range and default.
+
+An option may also declare:
+
+    replaces    another setting that says the same in other terms; of the two, the later one given counts
+    needs       a setting or property without which it has no effect, which earns a warning
+    resume      what a resumed run does if it differs from the checkpoint's record:
+                    (nothing)   it goes on if the command gives the setting, and is refused if that is only left out
+                    free        it goes on
+                    machine     the same, and a default is not recorded, as it follows the machine
+                    fixed       it is refused
+                    model/data  the model or the data itself is compared instead
+                    command     it is about one command, and is not recorded
+"""
 
 import math
-import re
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
-import torch
-
-from common import cards
-from common import gpu as _gpu
+from common import cards, gpu
 from common.errors import Refusal, nearest
-from common.options import option, parse, read_config
-from layers.lora import Tuning
+from common.options import facts_of, option, parse, read_config
+from layers.architecture import Model
+from layers.lora import LoRA
 from layers.objectives import OBJECTIVES
 from model import GPT
-from plan.rates import MACHINES
 from zoo import forks
-from zoo.bridge.model import Bridged
-from zoo.experts import Mixture
-
-_SIZES = ("n_layer", "n_head", "n_kv_head", "n_embd", "n_hidden", "vocab_size")
-SHAPE = (*_SIZES, "tie_embeddings", "qk_norm", "rope_theta")  # the settings that a model folder decides
-
-
-# Of each two, the later one counts.
-REPLACES = {"max_iters": "epochs", "gradient_accumulation_steps": "step_tokens", "warmup_iters": "warmup_ratio"}
 
 
 @dataclass(frozen=True)
@@ -32,101 +32,98 @@ REPLACES = {"max_iters": "epochs", "gradient_accumulation_steps": "step_tokens",
 class Settings:
     """usage: python train.py [CONFIG.py ...] [--key=value ...], applied left to right"""
 
-    out_dir: str = option("out", "where the log and the checkpoints go")
-    init_from: str = option("scratch", "scratch, resume, a Hugging Face name or a model folder")
-    dataset: str = option("stdlib", "a name under data/, or a folder; stdlib is Python's own source")
+    out_dir: str = option("out", "where the log and the checkpoints go", resume="command", topic="The run")
+    init_from: str = option("scratch", "scratch, resume, a Hugging Face name or a model folder", resume="command")
+    random_init: bool = option(False, "init_from gives only the architecture", resume="fixed", needs="pretrained")
+    dataset: str = option("stdlib", "a name under data/, or a folder; stdlib is Python's own source", resume="data")
     seed: int = option(1337, "for the weights, the data order and dropout", 0)
+    max_iters: int = option(800, "optimizer steps in the whole run", 0, 2**63, resume="free", replaces="epochs")
+    epochs: float | None = option(None, "passes over the data, in place of max_iters", 0, 10**7, resume="free")
 
-    n_layer: int = option(4, "blocks", 1, 2000)
-    n_head: int = option(4, "attention heads", 1, 2**16)
-    n_kv_head: int | None = option(None, "key/value heads (default: n_head)", 1, 2**16)
-    n_embd: int = option(128, "width", 2, 2**20)
-    n_hidden: int | None = option(None, "MLP width (default: about 8/3 of n_embd)", 1, 2**24)
-    vocab_size: int | None = option(None, "vocabulary (default: the data set's, else 50304)", 1, 2**31)
-    tie_embeddings: bool = option(False, "the head uses the embedding's weights")
-    qk_norm: bool = option(False, "RMSNorm on queries and keys, as in Qwen3")
-    qkv_bias: bool = option(False, "biases on queries, keys and values, as in Qwen2")
-    rope_theta: float = option(10000.0, "the base of the rotary positions", 1)
-    dropout: float = option(0.0, "on the embedding and on both branches of each block", 0, 1)
+    n_layer: int = option(4, "blocks", 1, 2000, resume="model", topic="A model from scratch")
+    n_head: int = option(4, "attention heads", 1, 2**16, resume="model")
+    n_kv_head: int | None = option(None, "key/value heads (default: n_head)", 1, 2**16, resume="model")
+    n_embd: int = option(128, "width", 2, 2**20, resume="model")
+    n_hidden: int | None = option(None, "MLP width (default: about 8/3 of n_embd)", 1, 2**24, resume="model")
+    vocab_size: int | None = option(None, "vocabulary (default: the data set's, else 50304)", 1, 2**31, resume="model")
+    tie_embeddings: bool = option(False, "the head uses the embedding's weights", resume="model")
+    qk_norm: bool = option(False, "RMSNorm on queries and keys, as in Qwen3", resume="model")
+    qkv_bias: bool = option(False, "biases on queries, keys and values, as in Qwen2", resume="model")
+    rope_theta: float = option(10000.0, "the base of the rotary positions", 1, resume="model")
+    bias: bool = option(False, "nanoGPT's setting, which can only be False; see qkv_bias")
 
-    block_size: int = option(128, "tokens in a row", 1, 2**26)
-    batch_size: int = option(8, "rows in a micro-batch", 1, 2**20)
-    gradient_accumulation_steps: int = option(1, "micro-batches in a step, over all ranks", 1, 2**24)
-    max_iters: int = option(800, "optimizer steps in the whole run", 0, 2**63)
-    epochs: float | None = option(None, "passes over the data, in place of max_iters", 0, 10**7)
+    block_size: int = option(128, "tokens in a sequence", 1, 2**26, topic="A step")
+    batch_size: int = option(8, "sequences, or pairs, in a micro-batch", 1, 2**20)
+    gradient_accumulation_steps: int = option(1, "micro-batches, over all ranks", 1, 2**24, replaces="step_tokens")
+    step_tokens: int | None = option(None, "a step takes the next whole sequences that fit in this many", 1, 2**34)
 
-    learning_rate: float = option(3e-3, "the peak rate", 0)
-    decay_lr: bool = option(True, "warm up, then follow the schedule; False keeps the rate constant")
-    warmup_iters: int = option(50, "steps of linear warm-up", 0, 2**63)
-    lr_decay_iters: int | None = option(None, "the step at which the decay ends (default: the last)", 0, 2**63)
-    min_lr: float | None = option(None, "the final rate (default: a tenth of the peak)", 0)
+    learning_rate: float = option(3e-3, "the peak learning rate", 0, topic="The optimizer")
+    decay_lr: bool = option(True, "warm up, then follow the schedule; False keeps the learning rate constant")
+    warmup_iters: int = option(50, "steps of linear warm-up", 0, 2**63, replaces="warmup_ratio", needs="decay_lr")
+    warmup_ratio: float | None = option(None, "the warm-up as a fraction of the run", 0, 1, needs="decay_lr")
+    schedule: Literal["cosine", "linear", "wsd"] = option("cosine", "wsd decays over the last fifth", needs="decay_lr")
+    lr_decay_iters: int | None = option(None, "where the decay ends (default: last step)", 0, 2**63, needs="decay_lr")
+    min_lr: float | None = option(None, "the final learning rate (default: a tenth of the peak)", 0, needs="decay_lr")
     weight_decay: float = option(0.1, "on tensors with two or more dimensions", 0)
     beta1: float = option(0.9, "AdamW's decay of the mean gradient", 0, 1)
     beta2: float = option(0.95, "AdamW's decay of the mean squared gradient", 0, 1)
     grad_clip: float = option(1.0, "the largest gradient norm; 0 turns clipping off", 0)
-    clip_mode: Literal["global", "running"] = option("global", "global is exact; running estimates, and needs less RAM")
+    clip_mode: Literal["global", "running"] = option("global", "running estimates, in less RAM", needs="grad_clip")
 
-    log_interval: int = option(10, "steps between printed lines; log.jsonl gets every step", 1)
-    eval_interval: int = option(200, "steps between evaluations", 1)
-    eval_iters: int = option(20, "batches in an evaluation; 0 turns evaluation off", 0)
-    eval_only: bool = option(False, "log one evaluation and exit")
-    save: bool = option(True, "write checkpoints")
-    save_minutes: float = option(60.0, "minutes between timed checkpoints; 0 turns them off", 0)
-    always_save_checkpoint: bool = option(True, "False: an evaluation saves only the best so far, as out_dir/best")
-    overwrite: bool = option(False, "start anew instead of continuing from the checkpoint in out_dir")
-    wandb_log: bool = option(False, "log to Weights & Biases too")
-    wandb_project: str = option("nanomega", "the wandb project")
-    wandb_run_name: str | None = option(None, "the wandb run's name")
-
-    device: str | None = option(None, "cpu, cuda or cuda:N (default: cuda where there is one)")
-    dtype: Literal["bfloat16", "float32"] | None = option(None, "of compute (default: bfloat16 on a GPU that has it)")
-    compile: bool | None = option(None, "torch.compile the templates (default: on a GPU)")
-    threads: int | None = option(None, "CPU threads of this process (default: its share of the cores)", 1, 2**16)
-    tile_size: int = option(16384, "longer rows run in tiles of this many tokens; the head takes a quarter of it", 4)
-    state_dir: str | None = option(None, "a scratch folder on disk for the state that only Adam reads")
-    dry_run: bool = option(False, "print the plan and exit, with 0 only if the memory fits")
-    gpu_memory_gb: float | None = option(None, "plan for this much device memory instead of what is free", 0, 10**9)
-    host_memory_gb: float | None = option(None, "plan for this much RAM instead of what is free", 0, 10**9)
-
-    _: KW_ONLY
-    recompute: Literal["auto", "all"] = option(
-        "auto", "auto keeps activations while spare memory lasts; all keeps none"
-    )
-    random_init: bool = option(False, "init_from gives only the shape and the tokenizer; the weights start at random")
+    objective: str = option("cross_entropy", f"one of {', '.join(OBJECTIVES)}", resume="fixed", topic="The loss")
+    dpo_beta: float = option(0.1, "the scale of DPO's rewards; more stays nearer to the start", 1e-9, needs="pairs")
+    teacher: str | None = option(None, "for distill: the model to learn from, with the same tokenizer", resume="fixed")
+    teacher_top_k: int = option(32, "how many of its likeliest tokens count", 1, 2**20, resume="fixed", needs="teacher")
+    dropout: float = option(0.0, "on the embedding and on both branches of each block", 0, 1)
     router_loss: float = option(0.0, "the coefficient of the experts' balance loss, whatever a config.json says", 0)
-    balance_each_layer: bool = option(False, "take that loss layer by layer, not pooled as transformers does")
-    step_tokens: int | None = option(None, "a step takes the next whole rows that fit in this many tokens", 1, 2**34)
-    freeze: str | None = option(None, "tensors that never change: patterns over their names, with commas between them")
-    lora_rank: int = option(0, "train adapters of this rank in place of the model; 0 trains the model", 0, 2**16)
-    lora_alpha: float | None = option(None, "adapters are scaled by this over the rank (default: the rank)", 1e-9)
-    lora_targets: str | None = option(
-        None, "the matrices to adapt, as in q_proj,v_proj or all-linear,experts (default: all-linear)"
+    balance_each_layer: bool = option(False, "take that loss layer by layer, and not pooled", needs="router_loss")
+
+    lora_rank: int = option(0, "train adapters of this rank only", 0, 2**16, resume="fixed", topic="What is trained")
+    lora_alpha: float | None = option(
+        None, "adapters scale by this over the rank (default: rank)", 1e-9, resume="fixed"
     )
-    state_ram_gb: float = option(0.0, "with state_dir: this much of that state stays in RAM", 0, 10**9)
-    bias: bool = option(False, "nanoGPT's setting, which can only be False; see qkv_bias")
-    keep_checkpoints: int = option(1, "how many checkpoints' weights stay; only the last has the optimizer", 1, 2**31)
-    save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed")
-    machine: str | None = option(None, f"the card that a dry run plans and predicts for: {', '.join(MACHINES)}")
-    objective: str = option("cross_entropy", f"what is minimised: {', '.join(OBJECTIVES)}")
-    dpo_beta: float = option(0.1, "for dpo: the scale of the rewards; more keeps the model nearer to its start", 1e-9)
-    teacher: str | None = option(None, "for distill: the model to learn from, which shares the student's tokenizer")
-    teacher_top_k: int = option(32, "for distill: how many of the teacher's likeliest tokens are kept", 1, 2**20)
-    schedule: Literal["cosine", "linear", "wsd"] = option("cosine", "of the decay; wsd is linear over the last fifth")
-    warmup_ratio: float | None = option(None, "warm-up as a share of the run, in place of warmup_iters", 0, 1)
-    more_val: str | None = option(None, "other data sets to evaluate on, with commas between them")
+    lora_targets: str | None = option(None, "as in q_proj,v_proj or experts (default: all-linear)", resume="fixed")
+    freeze: str | None = option(None, "patterns over tensors' names, with commas between them", resume="fixed")
+
+    eval_interval: int = option(200, "steps between evaluations", 1, resume="free", topic="Evaluation and the log")
+    eval_iters: int = option(20, "batches in an evaluation; 0 turns evaluation off", 0, resume="free")
+    more_val: str | None = option(None, "more data sets to evaluate on, with commas", resume="free", needs="eval_iters")
+    eval_only: bool = option(False, "log one evaluation and exit", resume="command")
+    log_interval: int = option(10, "steps between printed lines; log.jsonl gets every step", 1, resume="free")
+    wandb_log: bool = option(False, "log to Weights & Biases too", resume="free")
+    wandb_project: str = option("nanomega", "the wandb project", resume="free", needs="wandb_log")
+    wandb_run_name: str | None = option(None, "the wandb run's name", resume="free", needs="wandb_log")
+
+    save: bool = option(True, "write checkpoints", resume="free", topic="Checkpoints")
+    save_minutes: float = option(60.0, "minutes between timed checkpoints; 0 turns them off", 0, resume="free")
+    always_save_checkpoint: bool = option(
+        True, "False: evaluations save the best only", resume="free", needs="eval_iters"
+    )
+    keep_checkpoints: int = option(1, "how many checkpoints' weights stay", 1, 2**31, needs="save")
+    save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed", needs="save")
+    overwrite: bool = option(False, "start anew instead of continuing from out_dir's checkpoint", resume="command")
+
+    device: str | None = option(None, "cpu, cuda or cuda:N (default: cuda if any)", resume="machine", topic="Machine")
+    dtype: Literal["bfloat16", "float32"] | None = option(None, "(default: bfloat16 on a GPU)", resume="machine")
+    compile: bool | None = option(None, "use torch.compile (default: on a GPU)", resume="machine")
+    threads: int | None = option(None, "CPU threads (default: this rank's share of the cores)", 1, 2**16, resume="free")
+    recompute: Literal["auto", "all"] = option("auto", "auto keeps activations while memory lasts", resume="free")
+    tile_size: int = option(16384, "longer sequences run in tiles; the head takes a quarter of it", 4, resume="free")
+    state_dir: str | None = option(None, "a scratch folder on disk for the optimizer state", resume="free")
+    state_ram_gb: float = option(
+        0.0, "this much of that state stays in RAM", 0, 10**9, resume="free", needs="state_dir"
+    )
+
+    dry_run: bool = option(False, "print the plan and exit, with 0 only if it fits", resume="command", topic="The plan")
+    machine: str | None = option(None, f"plan for one of {', '.join(cards.CARDS)}", resume="command", needs="dry_run")
+    gpu_memory_gb: float | None = option(
+        None, "plan for this much GPU memory, not what is free", 0, 10**9, resume="free"
+    )
+    host_memory_gb: float | None = option(None, "plan for this much RAM, not what is free", 0, 10**9, resume="free")
 
     @property
-    def torch_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.dtype == "bfloat16" else torch.float32
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.device != "cpu"
-
-    @property
-    def keeps_gradients(self) -> bool:
-        """Whether the host holds every unit's gradient until the whole norm is known."""
-        return self.clip_mode == "global" and self.grad_clip > 0
+    def pretrained(self) -> bool:
+        return self.init_from != "scratch"
 
     @property
     def trains(self) -> bool:
@@ -134,151 +131,130 @@ class Settings:
         return not self.eval_only and bool(self.max_iters or self.epochs or self.save_optimizer or self.lora_rank)
 
     @property
-    def _sides(self) -> int:
-        """The sequences in what counts as one row: two, for pairs."""
-        return 2 if self.objective in OBJECTIVES and OBJECTIVES[self.objective].pairs else 1
-
-    def _warmup_and_end(self) -> tuple[int, int]:
-        """In steps, once `max_iters` is the run's length."""
-        end = self.max_iters if self.lr_decay_iters is None else self.lr_decay_iters
-        return self.warmup_iters if self.warmup_ratio is None else math.ceil(round(self.warmup_ratio * end, 9)), end
+    def pairs(self) -> bool:
+        """Whether an example is a chosen and a rejected sequence, where it is usually one sequence."""
+        return self.objective in OBJECTIVES and OBJECTIVES[self.objective].pairs
 
     @property
-    def rows(self) -> int:
-        """In a step, if they are of full length."""
+    def examples(self) -> int:
+        """How many a step takes, if they are of full length."""
         if self.step_tokens:
-            return max(1, self.step_tokens // (self.block_size * self._sides))
+            return max(1, self.step_tokens // (self.block_size * (2 if self.pairs else 1)))
         return self.batch_size * self.gradient_accumulation_steps
 
     @property
-    def micro_batches(self) -> int:
-        return -(-self.rows // self.batch_size)
+    def decay_end(self) -> int:
+        return self.max_iters if self.lr_decay_iters is None else self.lr_decay_iters
+
+    @property
+    def warmup_end(self) -> int:
+        if self.warmup_ratio is None:
+            return self.warmup_iters
+        return math.ceil(round(self.warmup_ratio * self.decay_end, 9))
+
+    @property
+    def lora(self) -> LoRA | None:
+        targets = tuple(listed(self.lora_targets)) or ("*",)
+        return LoRA(self.lora_rank, self.lora_alpha or self.lora_rank, targets) if self.lora_rank else None
+
+
+REPLACES = facts_of(Settings, "replaces")
+
+
+def on_resuming(*rules: str) -> list[str]:
+    """Lists the settings that declare one of those rules."""
+    return [name for name, rule in facts_of(Settings, "resume").items() if rule in rules]
 
 
 def read(argv: list[str], kind: Any = Settings) -> tuple[Any, dict[str, Any]]:
-    """The settings, as a `kind` (which may add some of its own), and those of them that the user gave."""
+    """Returns the settings, as a `kind` (which may add some of its own), and those of them that the user gave."""
     given: dict[str, Any] = {}
     for key, word in parse(kind, argv):
         for name, value in [(key, word)] if key else read_config(kind, word, asdict(kind(**given))):
             given[name] = value
             given.pop(REPLACES.get(name, ""), None)
-    s = kind(**given)
-    if not s.out_dir.strip():
+    settings = kind(**given)
+    if not settings.out_dir.strip():
         raise Refusal("out_dir is empty; name a folder, or . for this one")
-    if s.overwrite and s.init_from == "resume":
+    if settings.overwrite and settings.init_from == "resume":
         raise Refusal("overwrite=True would remove the checkpoint that init_from=resume continues from")
     # A run that is resumed has more settings in its checkpoint, and is completed once those are known.
-    return follow_device(s) if s.init_from == "resume" else complete(s), given
+    return _follow_machine(settings) if settings.init_from == "resume" else complete(settings), given
 
 
-def complete(s: Settings) -> Settings:
-    """Fill in the defaults that depend on the device, and refuse settings that contradict each other."""
-    s = follow_device(s)
-    if s.state_dir and s.keeps_gradients and not s.eval_only:
+def complete(settings: Settings) -> Settings:
+    """Fills in the defaults that depend on the machine, and refuses settings that contradict each other."""
+    settings = _follow_machine(settings)
+    if settings.state_dir and settings.clip_mode == "global" and settings.grad_clip and not settings.eval_only:
         raise Refusal("state_dir needs --clip_mode=running or --grad_clip=0: a global clip keeps every gradient in RAM")
-    if s.objective not in OBJECTIVES:
-        raise Refusal(f"objective must be {' or '.join(OBJECTIVES)}{nearest(s.objective, OBJECTIVES)}")
-    if (s.objective == "distill") != bool(s.teacher):
+    if settings.objective not in OBJECTIVES:
+        raise Refusal(f"objective must be {' or '.join(OBJECTIVES)}{nearest(settings.objective, OBJECTIVES)}")
+    if (settings.objective == "distill") != bool(settings.teacher):
         raise Refusal("objective=distill needs a teacher, and a teacher needs objective=distill")
-    if s.bias:
+    if settings.bias:
         raise Refusal("bias=True is not implemented; qkv_bias=True gives the biases that Qwen2 has")
-    if not s.lora_rank and (s.lora_alpha or s.lora_targets):
+    if not settings.lora_rank and (settings.lora_alpha or settings.lora_targets):
         raise Refusal("lora_alpha and lora_targets need a lora_rank")
-    if s.step_tokens and s.step_tokens < s.block_size:
-        raise Refusal(f"step_tokens={s.step_tokens} must hold a row of block_size={s.block_size}")
-    if s.eval_only and not s.eval_iters:
+    if settings.step_tokens and settings.step_tokens < settings.block_size:
+        raise Refusal(f"step_tokens={settings.step_tokens} must hold a sequence of block_size={settings.block_size}")
+    if settings.eval_only and not settings.eval_iters:
         raise Refusal("eval_only has nothing to do with eval_iters=0")
-    return s
+    return settings
 
 
-def follow_device(s: Settings) -> Settings:
-    """Fill in the defaults that depend on the device."""
-    if s.machine:
-        s = replace(s, machine=cards.named(s.machine).name)
-    present = _gpu.count()
-    elsewhere = s.dry_run and (s.gpu_memory_gb is not None or s.machine)  # the plan is for another machine's GPU
-    if not present and not elsewhere and s.device != "cpu":
-        _gpu.refuse_unusable()
-    device = s.device or ("cuda" if present or elsewhere else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-        raise Refusal(f"device must be cpu, cuda or cuda:N, not {device!r}")
-    gpu, index = device != "cpu", int(device.partition(":")[2] or 0)
-    here = gpu and not elsewhere
-    if here and index >= present:
-        way_out = "give --machine or --gpu_memory_gb to plan for one" if s.dry_run else "use --device=cpu"
-        raise Refusal(f"device={device}, but torch {torch.__version__} sees {present or 'no'} CUDA devices; {way_out}")
-    if here:
-        _gpu.refuse_without_kernels(index)
-    old = here and torch.cuda.get_device_capability(index) < (8, 0)
-    if old and s.dtype == "bfloat16":
-        raise Refusal(f"{torch.cuda.get_device_name(index)} has no bfloat16; use --dtype=float32")
-    dtype: Any = s.dtype or ("bfloat16" if gpu and not old else "float32")
-    return replace(s, device=device, dtype=dtype, compile=gpu and not old if s.compile is None else s.compile)
+def _follow_machine(settings: Settings) -> Settings:
+    machine = settings.machine and cards.named(settings.machine).name
+    elsewhere = settings.dry_run and bool(machine or settings.gpu_memory_gb is not None)
+    device, dtype, compile = gpu.choose(settings.device, settings.dtype, elsewhere)
+    compile = compile if settings.compile is None else settings.compile
+    return replace(settings, machine=machine, device=device, dtype=dtype, compile=compile)
 
 
 def new_model(s: Settings, data_vocabulary: int | None = None) -> GPT:
-    """The model that the settings describe."""
-    n_kv_head, step = s.n_kv_head or s.n_head, 256 if s.n_embd >= 768 else 32
+    """Builds the model that a run from scratch trains."""
+    n_kv_head = s.n_kv_head or s.n_head
     if s.n_embd % (2 * s.n_head):
         raise Refusal(f"n_embd={s.n_embd} must divide into n_head={s.n_head} heads of an even size")
     if s.n_head % n_kv_head:
         raise Refusal(f"n_head={s.n_head} must be a multiple of n_kv_head={n_kv_head}")
+    multiple = 256 if s.n_embd >= 768 else 32
+    biases = ("q_proj", "k_proj", "v_proj", "o_proj") if s.qk_norm else ("q_proj", "k_proj", "v_proj")  # as in Qwen
     return GPT(
         n_layer=s.n_layer,
         n_embd=s.n_embd,
         n_head=s.n_head,
         n_kv_head=n_kv_head,
         head_dim=s.n_embd // s.n_head,
-        n_hidden=s.n_hidden or -(-8 * s.n_embd // (3 * step)) * step,
+        n_hidden=s.n_hidden or math.ceil(8 * s.n_embd / (3 * multiple)) * multiple,
         vocab_size=s.vocab_size or data_vocabulary or 50304,
         tie_embeddings=s.tie_embeddings,
         qk_norm=s.qk_norm,
-        biases=("q_proj", "k_proj", "v_proj", *(["o_proj"] if s.qk_norm else [])) if s.qkv_bias else (),  # as in Qwen3
+        biases=biases if s.qkv_bias else (),
         rope_theta=s.rope_theta,
         **forks.chosen(s),
     )
 
 
+def settings_of(model: Model) -> dict[str, Any]:
+    """Returns the values that the model has for the settings that describe one."""
+    values = {name: getattr(model, name, None) for name in on_resuming("model")}
+    return values | {"qkv_bias": "q_proj" in getattr(model, "biases", ())}
+
+
+def with_fields(model: Any, values: dict[str, Any]) -> Model:
+    """Sets a model's fields from the settings. One that it does not have would be without effect, and is refused."""
+    if lacking := sorted(values.keys() - {field.name for field in fields(model)}):
+        needs = "a hand-written family with experts" if lacking[0] == "router_loss" else "a hand-written family"
+        raise Refusal(f"{lacking[0]} is not implemented for this model, only for {needs}; docs/models.md lists those")
+    return replace(model, **values)
+
+
+def with_regularisers(model: Model, settings: Settings) -> Model:
+    values = {name: getattr(settings, name) for name in ("dropout", "router_loss") if getattr(settings, name)}
+    if settings.balance_each_layer and hasattr(model, "balance_each_layer"):
+        values["balance_each_layer"] = True
+    return with_fields(model, values)
+
+
 def listed(text: str | None) -> list[str]:
     return [word.strip() for word in (text or "").split(",") if word.strip()]
-
-
-def adapters_of(s: Settings) -> Tuning:
-    if not s.lora_rank:
-        return Tuning()
-    return Tuning(rank=s.lora_rank, alpha=s.lora_alpha or s.lora_rank, targets=tuple(listed(s.lora_targets)) or ("*",))
-
-
-def _packed_for(tuning: Tuning, s: Settings) -> Tuning:
-    """Frozen tensors stay as they were published, unless they go into checkpoints, from which they return decoded."""
-    if s.lora_rank or s.eval_only:
-        return replace(tuning, packed=tuning.published)
-    return replace(tuning, packed=frozenset(it for it in tuning.published if it[0] in tuning.frozen and not s.save))
-
-
-def _check_bridged(c: Bridged, s: Settings) -> None:
-    if unavailable := [name for name in ("dropout", "router_loss") if getattr(s, name)]:
-        raise Refusal(f"{unavailable[0]} is not implemented for a model that goes through the bridge")
-    if 0 < c.parts.positions < s.block_size:
-        raise Refusal(f"block_size={s.block_size}, but the model has learnt only {c.parts.positions} positions")
-    if s._sides * s.batch_size * s.block_size * c.widest >= 2**31:
-        raise Refusal("a micro-batch this large needs tiles, which the bridge lacks; lower batch_size or block_size")
-
-
-def for_run(c: GPT, s: Settings) -> GPT:
-    """`c` with what belongs to the run and not to the weights."""
-    if s.on_gpu and c.head_dim % 8:
-        raise Refusal(f"the GPU's fused attention needs a head size that is a multiple of 8, not {c.head_dim}")
-    if isinstance(c, Bridged):
-        _check_bridged(c, s)
-    too_wide = s._sides * s.batch_size * s.block_size * c.widest >= 2**31
-    tile = s.tile_size if s.block_size > s.tile_size or too_wide else 0
-    c = replace(c, dropout=s.dropout, tile=tile, row_length=s.block_size)
-    if s.lora_rank and not c.tuning.rank:
-        c = replace(c, tuning=replace(adapters_of(s), frozen=c.tuning.frozen, published=c.tuning.published))
-    c = replace(c, tuning=_packed_for(c.tuning, s))
-    if isinstance(c, Mixture):
-        return replace(c, router_loss=s.router_loss, balance_each_layer=s.balance_each_layer)
-    if s.router_loss:
-        raise Refusal(f"router_loss={s.router_loss}, but this model has no experts")
-    return c

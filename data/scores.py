@@ -1,8 +1,8 @@
-"""What a reference or a teacher has made of a data set's rows. It lies in DATA/scores/KEY/, for later runs too.
+"""A reference's or a teacher's scores for a data set's sequences. They lie in DATA/scores/KEY/, for later runs too.
 
     about.json    the format version, and the model, data and settings that KEY is a hash of
-    scores.bin    for each row that has been scored, float32 values for each of its targets
-    index.bin     three int64 for each such row: a hash of its tokens, where its scores start, and their CRC-32
+    scores.bin    for each sequence that has been scored, float32 values for each of its targets
+    index.bin     three int64 for each such sequence: a hash of its tokens, where its scores start, and their CRC-32
 
 Both are only appended to, the scores first, so a kill loses no more than the pass that was under way.
 """
@@ -18,25 +18,27 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint import checksums
-from common import host, hub
+from common import fingerprint, host, hub
 from common.errors import Refusal
 
 FORMAT = 1
-Row = tuple[np.ndarray, np.ndarray]  # inputs and targets
+Sequence = tuple[np.ndarray, np.ndarray]  # inputs and targets
 _ENTRY = 24  # bytes
 
 
-def _hash(row: Row) -> int:
-    return int.from_bytes(hashlib.blake2b(row[0].tobytes() + row[1].tobytes(), digest_size=7).digest(), "little")
+def _hash(sequence: Sequence) -> int:
+    return int.from_bytes(
+        hashlib.blake2b(sequence[0].tobytes() + sequence[1].tobytes(), digest_size=7).digest(), "little"
+    )
 
 
 class Scores:
-    """`width` values for each target."""
+    """Holds `width` values for each target."""
 
     def __init__(self, data: Path, about: dict[str, Any], width: int) -> None:
-        self._about, self._width = about | {"format": FORMAT}, width
-        key = checksums.of_record(self._about)
+        self._about = about | {"format": FORMAT}
+        self._width = width
+        key = fingerprint.of_record(self._about)
         writable = os.access(data, os.W_OK) or (data / "scores" / key).exists()
         self.folder = (data if writable else host.cache_dir()) / "scores" / key
         self._fd: int | None = None
@@ -62,16 +64,19 @@ class Scores:
     def _refusal(self, fault: str) -> Refusal:
         return Refusal(f"the scores in {self.folder} {fault}; remove that folder, and they are made anew")
 
-    def _place(self, row: Row) -> int | None:
-        place = int(self._hashes.searchsorted(key := _hash(row)))
+    def _place(self, sequence: Sequence) -> int | None:
+        key = _hash(sequence)
+        place = int(self._hashes.searchsorted(key))
         return place if place < len(self._hashes) and self._hashes[place] == key else None
 
-    def __contains__(self, row: Row) -> bool:
-        return self._place(row) is not None
+    def __contains__(self, sequence: Sequence) -> bool:
+        return self._place(sequence) is not None
 
-    def __getitem__(self, row: Row) -> np.ndarray:
-        """(T, width), and 0 where there is no target."""
-        place, trained, data = self._place(row), row[1] >= 0, b""
+    def __getitem__(self, sequence: Sequence) -> np.ndarray:
+        """Returns (T, width), and 0 where there is no target."""
+        place = self._place(sequence)
+        trained = sequence[1] >= 0
+        data = b""
         if place is not None and self._fd is not None:
             data = os.pread(self._fd, 4 * self._width * int(trained.sum()), self._starts[place])
         if place is None or not data or zlib.crc32(data) != self._sums[place]:
@@ -85,15 +90,15 @@ class Scores:
         with host.locked(self.folder / ".lock", "", wait=True):
             yield
 
-    def add(self, scored: list[tuple[Row, np.ndarray]]) -> None:
-        """Under the lock. Of two entries for one row, the first counts."""
+    def add(self, scored: list[tuple[Sequence, np.ndarray]]) -> None:
+        """The caller must hold the lock. Of two entries for one sequence, the first counts."""
         if not self._is_as_described():
             (self.folder / "about.json").write_bytes(hub.to_json(self._about))
         entries = []
         with open(self.folder / "scores.bin", "ab") as file:
-            for row, scores in scored:
-                data = scores[row[1] >= 0].tobytes()
-                entries.append((_hash(row), file.tell(), zlib.crc32(data)))
+            for sequence, scores in scored:
+                data = scores[sequence[1] >= 0].tobytes()
+                entries.append((_hash(sequence), file.tell(), zlib.crc32(data)))
                 file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -1,1 +1,1 @@
-"""The parts of the engine that stream.py and replay.py leave out, so that the schedule reads on its own."""
+"""What stream.py is made of: the host state, the device's buffers, and the threads that copy between them."""

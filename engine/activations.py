@@ -1,8 +1,8 @@
-"""What waits between the forward pass and the backward pass. For each unit it is one of three things:
+"""Holds what forward saves for backward. For each unit that is one of three things:
 
-    an input on the host      the first `spill` blocks, when the device cannot hold them all
-    an input on the device    from which backward recomputes the unit
-    a kept graph              the last `keep` blocks, when there is memory to spare
+    its input on the host     the first `spill` blocks, when the device cannot hold them all
+    its input on the device   from which backward recomputes the unit
+    its activations           the last `keep` blocks, when there is memory to spare
 
 Which of them it is changes no result.
 """
@@ -14,30 +14,30 @@ from torch import Tensor
 
 from engine.device import Device, wait
 from engine.lanes import Lanes
+from engine.placement import Placement
 from engine.runner import Tape
 from layers.unit import Unit, lowest_trained
 
-_MARGIN = 0.05  # of the kept graphs' size, which the plan leaves free beside them
+KEPT_MARGIN = 0.05  # the plan leaves this fraction of the kept activations' size free beside them
 
 
-class Waiting:
-    def __init__(
-        self, units: list[Unit], device: Device, lanes: Lanes, spill: int, spill_size: int, keep: int, keep_bytes: float
-    ) -> None:
-        self._units, self._device, self._lanes, self._keep_bytes = units, device, lanes, keep_bytes
+class SavedActivations:
+    def __init__(self, units: list[Unit], device: Device, lanes: Lanes, placement: Placement) -> None:
+        self._units, self._device, self._lanes = units, device, lanes
+        self._most_kept = (1 + KEPT_MARGIN) * placement.keep_bytes
         self._lowest = lowest_trained(units)  # nothing waits below it
-        first = max(1, self._lowest)
-        self._buffers = {i: device.pinned(spill_size, device.dtype) for i in range(first, first + spill)}
-        self._first_kept = max(first + spill, len(units) - 1 - keep)
+        spilled = placement.spilled(self._lowest)
+        self._buffers = {i: device.pinned(placement.spill_size, device.dtype) for i in spilled}
+        self._first_kept = max(spilled.stop, len(units) - 1 - placement.keep)
         self._tapes: dict[int, list[Tape]] = {}
         self._on_host: dict[int, list[Tensor]] = {}
         self._leaving: tuple[list[Tensor], Future] | None = None
         self._returning: Future | None = None
         self._kept_bytes = self._last_kept = 0
 
-    def keeps_graph(self, i: int) -> bool:
-        """For unit i's next micro-batch. The plan has only estimated what a graph holds, so the bytes are counted."""
-        return i >= self._first_kept and self._kept_bytes + self._last_kept < (1 + _MARGIN) * self._keep_bytes
+    def keeps_activations(self, i: int) -> bool:
+        """Decides for unit i's next micro-batch. The plan has only estimated their size, so the bytes are counted."""
+        return i >= self._first_kept and self._kept_bytes + self._last_kept < self._most_kept
 
     def add(self, i: int, tape: Tape) -> None:
         if i >= self._lowest:
@@ -60,13 +60,13 @@ class Waiting:
             self._leaving = tensors, left
 
     def turn_around(self) -> None:
-        """Between the passes."""
+        """Comes between forward and backward."""
         self._last_kept = 0
         self._free_what_has_left()
         self._fetch(len(self._units) - 2)
 
     def take(self, i: int) -> list[Tape]:
-        """Unit i's tapes, ready for backward. The inputs of the unit before start on their way back."""
+        """Returns unit i's tapes, ready for backward. The inputs of the unit before start on their way back."""
         wait(self._returning)  # spilled inputs are read only once they are back
         self._fetch(i - 1)
         tapes = self._tapes.pop(i, [])
@@ -84,19 +84,20 @@ class Waiting:
     def _fetch(self, i: int) -> None:
         if i in self._on_host:
             copies = self._on_host.pop(i)
-            places = [self._device.empty(copy.shape, copy.dtype) for copy in copies]
-            for tensor, place in zip(self._tensors(i), places):
-                tensor.data = place
-            self._returning = self._lanes.move("upload", "inputs", self._units[i].name, places, copies)
+            buffers = [self._device.empty(copy.shape, copy.dtype) for copy in copies]
+            for tensor, buffer in zip(self._tensors(i), buffers):
+                tensor.data = buffer
+            self._returning = self._lanes.move("upload", "inputs", self._units[i].name, buffers, copies)
 
     def _tensors(self, i: int) -> list[Tensor]:
         return [tensor for tape in self._tapes.get(i, []) for tensor in tape.tensors]
 
 
 def _carve(buffer: Tensor, like: list[Tensor]) -> list[Tensor]:
-    """Tensors of those shapes and dtypes in `buffer`. The widest come first, so that all are aligned."""
-    free, parts = buffer.view(torch.uint8), {}
+    """Views tensors of those shapes and dtypes in `buffer`. The widest come first, so that all are aligned."""
+    free = buffer.view(torch.uint8)
+    views = {}
     for i, tensor in sorted(enumerate(like), key=lambda pair: -pair[1].itemsize):
-        parts[i] = free[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        views[i] = free[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         free = free[tensor.nbytes :]
-    return [parts[i] for i in range(len(like))]
+    return [views[i] for i in range(len(like))]

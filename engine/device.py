@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 
 def wait(done: Any) -> None:
-    """Block until a lane's future, or a mark on a stream, is done. A failed job's exception is raised here."""
+    """Blocks until a lane's future, or a mark on a stream, is done. A failed job's exception is raised here."""
     if isinstance(done, Future):
         done.result()
     elif done is not None:
@@ -41,13 +41,14 @@ def wait(done: Any) -> None:
 
 
 def host_empty(n: int, dtype: torch.dtype) -> Tensor:
-    """Zeros in a mapping of their own: no rounding up, on huge pages, spread over the NUMA nodes of our cores."""
+    """Maps zeros, with no rounding up, on huge pages, and spread over the NUMA nodes of this process's cores."""
     memory = mmap.mmap(-1, n * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE):
         with contextlib.suppress(OSError):  # a kernel may lack either
             memory.madvise(advice)
     tensor = torch.frombuffer(memory, dtype=dtype)
-    mbind, nodes = {"x86_64": 237, "aarch64": 235}.get(platform.machine()), host.numa_nodes()
+    mbind = {"x86_64": 237, "aarch64": 235}.get(platform.machine())  # the system call's number
+    nodes = host.numa_nodes()
     if mbind and nodes:  # mode 3 interleaves; where a container forbids the call, pages go where first touched
         mask = (ctypes.c_ulong * 16)(*(sum(1 << node % 64 for node in nodes if node // 64 == i) for i in range(16)))
         address, size, mode, bits, flags = map(ctypes.c_ulong, (tensor.data_ptr(), len(memory), 3, 1024, 0))
@@ -56,17 +57,20 @@ def host_empty(n: int, dtype: torch.dtype) -> Tensor:
 
 
 class Device:
-    """Where the templates run. On the CPU a mark is None, as work is done by the time it has been issued."""
+    """The templates run here. On the CPU a mark is None, as work is done by the time it has been issued."""
 
     def __init__(self, name: str = "cpu", dtype: torch.dtype = torch.float32, ranks: Ranks | None = None) -> None:
-        self.where, self.dtype, self.ranks = torch.device(name), dtype, ranks or Ranks()
+        self.where = torch.device(name)
+        self.dtype = dtype
+        self.ranks = ranks or Ranks()
         self.cuda: Any = None
         self.spans: list[Span] | None = None  # set it to a list to have every job timed
         self._pinned: list[Tensor] = []
         self._timed: list[tuple[str, str, Any, Any]] = []
         if self.where.type == "cuda":
             index = self.ranks.local_rank if self.where.index is None else self.where.index
-            self.cuda, self.where = torch.cuda, torch.device("cuda", index)
+            self.where = torch.device("cuda", index)
+            self.cuda = torch.cuda
             self.cuda.set_device(index)
             torch.backends.cuda.enable_math_sdp(False)  # fused attention or an error, never the quadratic kernel
             if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
@@ -77,11 +81,11 @@ class Device:
         return torch.empty(shape, dtype=dtype, device=self.where)
 
     def put(self, tensor: Tensor) -> Tensor:
-        """A small host tensor's copy on the device, made by the time this returns."""
+        """Copies a small host tensor to the device, by the time this returns."""
         return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
 
     def pinned(self, n: int, dtype: torch.dtype) -> Tensor:
-        """Host memory for asynchronous copies. torch's own pinning would round its size up to a power of two."""
+        """Allocates host memory for asynchronous copies. torch's own pinning would round up to a power of two."""
         tensor = host_empty(n, dtype)
         if self.cuda:
             size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -90,15 +94,15 @@ class Device:
             self._pinned.append(tensor)  # the mapping must outlive its registration
         return tensor
 
-    def _view_of(self, pinned: Tensor) -> Tensor:
-        """The same memory as a tensor of the device, for one that shares the host's."""
+    def view_of(self, pinned: Tensor) -> Tensor:
+        """Views pinned memory as a tensor of the device, for a device that shares the host's memory."""
         if not self.cuda:
             return pinned
         memory = {"shape": (pinned.nbytes,), "typestr": "|u1", "data": (pinned.data_ptr(), False), "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=memory)).view(pinned.dtype)
 
     def mark(self) -> Any:
-        """Something to `wait` on for all the work that this thread has issued so far."""
+        """Returns something to `wait` on for all the work that this thread has issued so far."""
         if not self.cuda:
             return None
         event = self.cuda.Event(blocking=True)  # a waiter sleeps, and leaves its core to Adam
@@ -106,7 +110,7 @@ class Device:
         return event
 
     def lane(self, name: str) -> Any:
-        """One worker thread, with a stream of its own."""
+        """Starts one worker thread, with a stream of its own."""
 
         def enter() -> None:
             torch.get_num_threads()  # torch sets a thread up at its first use, which would undo the next line
@@ -116,15 +120,17 @@ class Device:
                 self.cuda.set_device(self.where)
                 self.cuda.set_stream(self.cuda.Stream(priority=-1))  # its small kernels go ahead of the big ones
 
-        threads, lane = torch.get_num_threads(), ThreadPoolExecutor(1, name)
+        threads = torch.get_num_threads()
+        lane = ThreadPoolExecutor(1, name)
         lane.submit(enter).result()
         torch.set_num_threads(threads)  # the lane's call has changed the default for new threads too
         return lane
 
     @contextlib.contextmanager
     def span(self, lane: str, job: str, unit: str) -> Iterator[None]:
-        """Time a job. Compute on CUDA is only issued here, so it is timed by events, which `timeline` reads."""
-        spans, on_stream = self.spans, self.cuda and lane == "compute"
+        """Times a job. Compute on CUDA is only issued here, so it is timed by events, which `timeline` reads."""
+        spans = self.spans
+        on_stream = self.cuda and lane == "compute"
         clock: Callable[[], Any] = self._stamp if on_stream else time.perf_counter
         start = clock() if spans is not None else None
         yield
@@ -134,10 +140,12 @@ class Device:
             spans.append(Span(lane, job, unit, start, clock()))  # type: ignore[arg-type]
 
     def timeline(self) -> list[Span]:
-        """Stop timing, and return the spans."""
-        spans, self.spans = list(self.spans or ()), None
+        """Stops timing, and returns the spans."""
+        spans = list(self.spans or ())
+        self.spans = None
         if self._timed:
-            (last := self._stamp()).synchronize()
+            last = self._stamp()
+            last.synchronize()
             now = time.perf_counter()
             for job, unit, *events in self._timed:
                 spans.append(Span("compute", job, unit, *(now - e.elapsed_time(last) / 1e3 for e in events)))
@@ -150,7 +158,7 @@ class Device:
         return event
 
     def unpin(self, tensor: Tensor) -> None:
-        """Of a tensor from `pinned`, that no copy is using."""
+        """Releases a tensor from `pinned`, which no copy may be using."""
         if self.cuda:
             if code := int(self.cuda.cudart().cudaHostUnregister(tensor.data_ptr())):
                 raise RuntimeError(f"CUDA error {code} when unpinning host memory")

@@ -23,13 +23,13 @@ from engine.device import host_empty
 WINDOW = 1 << 23  # parameters in a window
 BUFFER_BYTES = 2 * 10 * WINDOW  # one window is updated while the other is written and refilled
 _SECTOR = 4096  # direct I/O moves whole sectors
-_DETOUR = 1 << 24  # bytes that a thread keeps for misaligned reads and writes
+_BOUNCE = 1 << 24  # bytes that a thread keeps for misaligned reads and writes
 _Place = list[tuple[int, int]]  # each window's offset in the file, and its bytes
 _thread = threading.local()
 
 
 def move_bytes(call: Callable[..., int], fd: int, data: memoryview, offset: int) -> None:
-    """`os.preadv` or `os.pwritev`, repeated until all of `data` has moved."""
+    """Repeats `os.preadv` or `os.pwritev` until all of `data` has moved."""
     data = data.cast("B")
     while data:
         moved = call(fd, [data], offset)
@@ -43,19 +43,28 @@ def whole_sectors(nbytes: int) -> int:
 
 
 def bypass_cache(fd: int) -> None:
-    """Where the file system allows it. The page cache halves a fast disk's rate, and the state leaves it no room."""
+    """The page cache halves a fast disk's speed, and the state leaves it no room. Some file systems refuse this."""
     with contextlib.suppress(OSError):
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
 
 
-def _detour() -> np.ndarray:
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)  # the state leaves the page cache no room
+    finally:
+        os.close(fd)
+
+
+def _bounce_buffer() -> np.ndarray:
     if not hasattr(_thread, "sectors"):
-        _thread.sectors = host_empty(_DETOUR, torch.uint8).numpy()
+        _thread.sectors = host_empty(_BOUNCE, torch.uint8).numpy()
     return _thread.sectors
 
 
-def _write_from(values: np.ndarray, path: Path, start: int) -> None:
-    """To any place in a file. Whole pages bypass the page cache, so no page is ever written in both ways."""
+def write_from(values: np.ndarray, path: Path, start: int) -> None:
+    """Writes to any place in a file. Whole pages bypass the page cache, so no page is ever written in both ways."""
     data = values.view(np.uint8)
     with open(path, "r+b", buffering=0) as file:
         fd = file.fileno()
@@ -69,28 +78,30 @@ def _write_from(values: np.ndarray, path: Path, start: int) -> None:
         except OSError as error:
             if error.errno != errno.EINVAL:  # which says that the memory is misaligned
                 raise
-            for done in range(0, len(data), _DETOUR):
-                sectors = _detour()[: len(data) - done]
-                sectors[:] = data[done : done + _DETOUR]
+            for done in range(0, len(data), _BOUNCE):
+                sectors = _bounce_buffer()[: len(data) - done]
+                sectors[:] = data[done : done + _BOUNCE]
                 move_bytes(os.pwritev, fd, sectors.data, start + done)
 
 
 def read_into(out: np.ndarray, path: Path, start: int) -> np.ndarray:
-    """Fill `out` from any place in a file. What the disk cannot read in place goes by way of whole sectors."""
+    """Fills `out` from any place in a file. What the disk cannot read in place goes by way of whole sectors."""
     data = out.view(np.uint8)
     with open(path, "rb", buffering=0) as file:
-        bypass_cache(fd := file.fileno())
+        fd = file.fileno()
+        bypass_cache(fd)
         with contextlib.suppress(OSError):  # misaligned, most likely; any other fault will show again
             move_bytes(os.preadv, fd, data.data, start)
             return out
-        sectors = _detour()
+        sectors = _bounce_buffer()
         while len(data):
             skip = start % _SECTOR
             size = whole_sectors(skip + len(data))
             n = min(len(data), os.preadv(fd, [sectors[:size].data], start - skip) - skip)
             if n <= 0:
                 raise OSError(f"{path} ends {len(data):,} bytes early")
-            data[:n], data, start = sectors[skip : skip + n], data[n:], start + n
+            data[:n] = sectors[skip : skip + n]
+            data, start = data[n:], start + n
     return out
 
 
@@ -98,7 +109,8 @@ class Scratch:
     """One process's file in `folder`, which is to hold `nbytes`. It is removed on closing, or by the next run."""
 
     def __init__(self, folder: Path, nbytes: int) -> None:
-        self._path, self._end = folder / f"nanomega-{secrets.token_hex(8)}.scratch", 0
+        self._path = folder / f"nanomega-{secrets.token_hex(8)}.scratch"
+        self._end = 0
         self._lock = contextlib.ExitStack()
         if (kind := host.file_system(folder)) in host.RAM_BACKED:
             raise Refusal(f"state_dir {folder} is RAM-backed ({kind}), so it would save no memory; name a disk")
@@ -118,8 +130,9 @@ class Scratch:
         self._disk = ThreadPoolExecutor(1, "disk")  # one queue: a buffer is written out before it is refilled
 
     def reserve(self, n: int, width: int) -> _Place:
-        """Room for n parameters of `width` bytes each, which reads as zeros."""
-        place, first = [], self._end
+        """Reserves room for n parameters of `width` bytes each, which reads as zeros."""
+        place = []
+        first = self._end
         for start in range(0, n, WINDOW):
             place.append((self._end, whole_sectors(min(WINDOW, n - start) * width)))
             self._end += place[-1][1]
@@ -135,7 +148,8 @@ class Scratch:
             move_bytes(call, self._fd, self._buffers[i % 2][:size].numpy().data, offset)
             return self._buffers[i % 2]
 
-        reads, writes = [self._disk.submit(move, os.preadv, 0)], []
+        reads = [self._disk.submit(move, os.preadv, 0)]
+        writes = []
         for i in range(len(place)):
             if i + 1 < len(place):
                 reads.append(self._disk.submit(move, os.preadv, i + 1))

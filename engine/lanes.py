@@ -26,7 +26,7 @@ class Lanes:
     def move(
         self, lane: str, job: str, unit: str, to: list[Tensor], sources: list[Tensor], after: Future | None = None
     ) -> Future:
-        """Copy on the lane "upload" or "download", once compute has got this far."""
+        """Copies on the lane "upload" or "download", once compute has got this far."""
         computed = self._device.mark()
 
         def move() -> None:
@@ -38,13 +38,13 @@ class Lanes:
         return getattr(self, lane).submit(move)
 
     def copy(self, to: list[Tensor], sources: list[Tensor]) -> None:
-        """For a job that is running on a lane."""
+        """Copies within a job that is running on a lane."""
         for target, source in zip(to, sources):
             target.copy_(source, non_blocking=True)
         wait(self._device.mark())  # a job ends only when its copies have
 
     def after_compute(self, job: Callable[[], Any]) -> Future:
-        """Run `job` on the network lane, once compute has got this far."""
+        """Runs `job` on the network lane, once compute has got this far."""
         computed = self._device.mark()
 
         def run() -> Any:
@@ -68,8 +68,22 @@ class Lanes:
         return self._network.submit(run)
 
     def total(self, value: Tensor) -> Future:
-        """A scalar's sum over the ranks, fetched by a lane so that the compute thread never waits for a value."""
+        """Sums a scalar over the ranks. A lane fetches it, so that the compute thread never waits for a value."""
         return self.after_compute(lambda: self._device.ranks.total(value))
+
+    def fetch(self, scalars: dict[str, Tensor]) -> Future:
+        return self.after_compute(lambda: {name: value.item() for name, value in scalars.items()})
+
+    def all_reduce(self, tensors: list[Tensor]) -> None:
+        """Sums the tensors over the ranks, in place, for compute to go on with."""
+
+        def add_up() -> None:
+            for tensor in tensors:
+                self._device.ranks.add_up(tensor)
+            wait(self._device.mark())  # the sums are whole before this job counts as done
+
+        if self._device.ranks.size > 1:
+            wait(self.after_compute(add_up))  # compute reads the sums only after the job
 
     def close(self) -> None:
         for finish in (False, True):  # first cancel what has not started, as a running job may be waiting for it

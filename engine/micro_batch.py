@@ -1,51 +1,64 @@
-"""Side tensors: named tensors (B, T, ...) that a batch carries, or that a unit leaves for later units.
+"""One micro-batch on the device, on its way through a step.
 
+It also holds the side tensors: named tensors (B, T, ...) that the batch carries, or that a unit gives to later units.
 A unit finds those that it takes among its weights, and their gradients add up as a weight's do.
-They stay on the device for the whole step.
 """
 
 import torch
 from torch import Tensor
 
 from common.errors import Refusal
+from engine.batch import Batch
 from engine.device import Device
 from layers.notes import Statistics
 from layers.unit import Unit, Weights
 
 
-class Sides:
-    """Those of one micro-batch."""
-
-    def __init__(self, carried: Weights, device: Device) -> None:
-        self._tensors = {name: device.put(tensor) for name, tensor in carried.items()}
-        self._wanted: set[str] = set()  # those whose giver takes part in backward
-        self._gradients: Weights = {}
-
-    def carry(self, name: str, tensor: Tensor) -> None:
-        self._tensors[name] = tensor
+class MicroBatch:
+    def __init__(self, batch: Batch, device: Device, with_mask: bool = False) -> None:
+        for name, tensor in batch.side.items():
+            if tensor.shape[:2] != batch.x.shape:
+                raise Refusal(f"the side tensor {name} is {tuple(tensor.shape)}, in a batch of {tuple(batch.x.shape)}")
+        self.number = batch.number
+        self.x = device.put(batch.x)  # token ids, then each unit's output, and in backward that output's gradient
+        self.targets = device.put(batch.y)
+        self.mask = device.put(batch.mask) if with_mask else None
+        self.side = {name: device.put(tensor) for name, tensor in batch.side.items()}
+        self._differentiated: set[str] = set()  # the side tensors whose giver takes part in backward
+        self._side_gradients: Weights = {}
 
     def taken_by(self, unit: Unit) -> Weights:
-        if missing := sorted(unit.takes.keys() - self._tensors.keys()):
+        if missing := sorted(unit.takes.keys() - self.side.keys()):
             raise Refusal(f"{unit.name} takes {missing[0]}, which no earlier unit gives and the batch does not carry")
-        return {name: self._tensors[name] for name in unit.takes}
+        return {name: self.side[name] for name in unit.takes}
 
-    def keep_from(self, unit: Unit, noted: Statistics, for_backward: bool = False) -> None:
-        """Takes what the unit gives out of what it has noted."""
+    def receive(self, unit: Unit, noted: Statistics, for_backward: bool = False) -> None:
+        """Moves what the unit gives out of what it has noted."""
         for name in unit.gives:
-            # A copy: it may be a view of a weight, whose slot will be filled again, and the head cuts it into views.
-            self._tensors[name] = noted.pop(name).clone(memory_format=torch.contiguous_format)
-            if for_backward and self._tensors[name].is_floating_point():
-                self._wanted.add(name)
+            # It is copied, as it may be a view of a weight, whose slot will be filled again.
+            self.side[name] = noted.pop(name).clone(memory_format=torch.contiguous_format)
+            if for_backward and self.side[name].is_floating_point():
+                self._differentiated.add(name)
 
-    def sums(self, unit: Unit) -> Weights:
-        """Where the gradients of what the unit takes add up."""
-        return {name: self._gradient(name) for name in unit.takes if name in self._wanted}
+    def side_sums(self, unit: Unit) -> Weights:
+        """Returns where the gradients of what the unit takes add up."""
+        return {name: self._gradient(name) for name in unit.takes if name in self._differentiated}
 
-    def seeds(self, unit: Unit) -> Statistics:
-        """The gradients of what the unit gives, which are complete by the time backward reaches it."""
-        return {name: self._gradient(name).to(self._tensors[name].dtype) for name in unit.gives if name in self._wanted}
+    def side_gradients(self, unit: Unit) -> Statistics:
+        """Returns the gradients of what the unit gives, which are complete by the time backward reaches it."""
+        names = [name for name in unit.gives if name in self._differentiated]
+        return {name: self._gradient(name).to(self.side[name].dtype) for name in names}
 
     def _gradient(self, name: str) -> Tensor:
-        if name not in self._gradients:
-            self._gradients[name] = torch.zeros_like(self._tensors[name], dtype=torch.float32)
-        return self._gradients[name]
+        if name not in self._side_gradients:
+            self._side_gradients[name] = torch.zeros_like(self.side[name], dtype=torch.float32)
+        return self._side_gradients[name]
+
+    def chunks(self, size: int) -> list[slice]:
+        """The head takes the tokens a chunk at a time, so that their logits never exist all at once."""
+        return [slice(start, start + size) for start in range(0, self.targets.numel(), size)]
+
+
+def cut(tensors: Weights, chunk: slice) -> Weights:
+    """Takes a chunk of tokens from each (B, T, ...) tensor."""
+    return {name: tensor.flatten(0, 1)[chunk] for name, tensor in tensors.items()}

@@ -23,16 +23,10 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 class Ranks:
     def __init__(self) -> None:
-        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.rank = int(os.environ.get("RANK", 0))
+        self.size = int(os.environ.get("WORLD_SIZE", 1))
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # ranks that share this host
-
-    @classmethod
-    def alone(cls) -> "Ranks":
-        """This process by itself, whatever job it is part of."""
-        ranks = cls()
-        ranks.rank, ranks.size = 0, 1
-        return ranks
 
     def connect(self, device: torch.device) -> None:
         if self.size > 1:
@@ -44,45 +38,45 @@ class Ranks:
         if self.size > 1:
             dist.destroy_process_group()
 
-    def share(self, flat: Tensor) -> Tensor:
+    def shard(self, flat: Tensor) -> Tensor:
         return flat.chunk(self.size)[self.rank]
 
     def gather(self, flat: Tensor) -> None:
-        """Fill the other ranks' shares of `flat`."""
-        self._call(_all_gather, flat, self.share(flat))
+        """Fills the other ranks' shards of `flat`."""
+        self._call(_all_gather, flat, self.shard(flat))
 
     def reduce(self, flat: Tensor) -> Tensor:
-        """This rank's share of the sum of all ranks' `flat`, in place."""
-        self._call(_reduce_scatter, self.share(flat), flat)
-        return self.share(flat)
+        """Returns this rank's shard of the sum of all ranks' `flat`, in place."""
+        self._call(_reduce_scatter, self.shard(flat), flat)
+        return self.shard(flat)
 
     def total(self, value: Tensor) -> float:
-        """The sum of a scalar over all ranks. It waits for the calling thread's stream."""
+        """Sums a scalar over all ranks. It waits for the calling thread's stream."""
         self.add_up(value)
         return value.item()
 
     def add_up(self, values: Tensor) -> None:
-        """Over all ranks, in place."""
+        """Sums over all ranks, in place."""
         self._call(dist.all_reduce, values)
 
     def agree(self, value: _T) -> list[_T]:
-        """Every rank's `value`, once all have got here."""
+        """Returns every rank's `value`, once all have got here."""
         values = [value] * self.size
         if self.size > 1:
             self._call(dist.all_gather_object, values, value, group=self._control)
         return values
 
-    def together(self, job: Callable[[], object], everyone: bool = True) -> None:
-        """Run `job` on every rank, or on the first alone. A refusal or an I/O error anywhere is raised everywhere."""
-        failure = None
+    def together(self, job: Callable[[], Any], everyone: bool = True) -> Any:
+        """Runs `job` on every rank, or on the first alone. A refusal or an I/O error anywhere is raised everywhere."""
+        result = failure = None
         try:
             if everyone or self.rank == 0:
-                job()
+                result = job()
         except (Refusal, OSError) as error:
             failure = error
-        for failure in self.agree(failure):  # noqa: B020
-            if failure:
-                raise failure
+        for any_failure in filter(None, self.agree(failure)):
+            raise any_failure
+        return result
 
     def _call(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         if self.size > 1:

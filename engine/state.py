@@ -4,6 +4,7 @@ In bfloat16 a weight is two 16-bit planes. For its bit pattern b, hi = (b + 0x80
 and lo is the low half read as signed, so b = (hi << 16) + lo exactly. hi goes to the device as it lies.
 """
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Container, Iterator
@@ -17,11 +18,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common import host
+from common.fingerprint import seed_of
 from engine.device import Device, host_empty
 from engine.disk import WINDOW, Scratch
-from engine.runner import seed_of
 from layers import quantised
-from model import Shapes, Unit, Weights
+from layers.unit import Shapes, Unit, Weights
 
 ALIGN = 128  # elements: every tensor starts on a 256-byte boundary, as compiled code wants
 _BLOCK = 1 << 20  # elements that are initialised from one seed
@@ -34,23 +35,25 @@ def decays(name: str, shape: tuple[int, ...]) -> bool:
 
 
 class Layout:
-    """Where each tensor lies in a plane. Those that decay come first, and the size divides among the ranks."""
+    """Says where each tensor lies in a plane. Those that decay come first, and the size divides among the ranks."""
 
     def __init__(self, shapes: Shapes, ranks: int = 1) -> None:
-        self.shapes, self.offsets, end, self.n_decay = shapes, {}, 0, 0
+        self.shapes = shapes
+        self.offsets: dict[str, int] = {}
+        self.n_decay = end = 0
         for name in sorted(shapes, key=lambda name: not decays(name, shapes[name])):
             self.offsets[name] = end
             end += math.ceil(math.prod(shapes[name]) / ALIGN) * ALIGN
             if decays(name, shapes[name]):
                 self.n_decay = end
-        self.share = math.ceil(end / ALIGN / ranks) * ALIGN
-        self.size = self.share * ranks
+        self.shard = math.ceil(end / ALIGN / ranks) * ALIGN
+        self.size = self.shard * ranks
 
     def bind(self, flat: Tensor) -> Weights:
         return {name: flat[self.offsets[name] :][: math.prod(s)].view(s) for name, s in self.shapes.items()}
 
     def tensors_in(self, start: int, n: int) -> Iterator[tuple[str, int, slice]]:
-        """For each tensor that meets n elements from `start`: its name, how far into it that is, and the cut."""
+        """Yields each tensor within n elements from `start`: its name, how far into it they begin, and their slice."""
         for name, offset in self.offsets.items():
             a, b = max(start, offset), min(start + n, offset + math.prod(self.shapes[name]))
             if a < b:
@@ -58,12 +61,12 @@ class Layout:
 
 
 def raw(t: Tensor) -> np.ndarray:
-    """A tensor's bit patterns. numpy works on one thread, which suits callers that are a pool already."""
+    """Views a tensor's bit patterns."""
     return t.view({1: torch.uint8, 2: torch.uint16, 4: torch.uint32}[t.itemsize]).numpy()
 
 
 class Planes(NamedTuple):
-    """The same stretch of each plane. lo is None in float32, and all but the weight when nothing is trained."""
+    """Holds the same stretch of each plane. lo is None in float32, and all but the weight when nothing is trained."""
 
     weight: Tensor
     lo: Tensor | None = None
@@ -74,7 +77,7 @@ class Planes(NamedTuple):
         return Planes(self.weight[cut], *(t if t is None else t[cut] for t in self[1:]))
 
     def read(self) -> Tensor:
-        """The weights in fp32."""
+        """Returns the weights in fp32."""
         if self.weight.dtype == torch.float32:
             return self.weight
         bits = np.left_shift(raw(self.weight), 16, dtype=np.uint32).view(np.int32)
@@ -83,7 +86,7 @@ class Planes(NamedTuple):
         return torch.from_numpy(bits.view(np.float32))
 
     def write(self, values: Tensor) -> None:
-        """Set the weights from fp32."""
+        """Sets the weights from fp32."""
         bits = raw(values)
         raw(self.weight)[:] = bits if self.weight.dtype == torch.float32 else (bits + 0x8000) >> 16
         if self.lo is not None:
@@ -91,23 +94,27 @@ class Planes(NamedTuple):
 
 
 class HostState:
-    """This rank's share of one unit. With a `scratch`, the planes that the device never reads live on disk."""
+    """Holds this rank's shard of one segment. With a `scratch`, the planes that the device never reads are on disk."""
 
     def __init__(self, unit: Unit, device: Device, train: bool = True, scratch: Scratch | None = None) -> None:
-        self.unit, self.layout, self.train = unit, Layout(unit._held, device.ranks.size), train
+        shapes, dtype = unit.stored_as(device.dtype)
+        self.unit = unit
+        self.layout = Layout(shapes, device.ranks.size)
+        self.nbytes = self.layout.size * dtype.itemsize  # of all ranks' weights
+        self.train = train
         self.step = 0  # updates so far: a non-finite gradient can skip one unit and not another
-        n = self.layout.share
+        n = self.layout.shard
         self.start = device.ranks.rank * n
-        self.weight = device.pinned(n, unit._held_as(device.dtype))
-        self._width = cold_bytes(device.dtype) if train else 0
+        self.weight = device.pinned(n, dtype)
+        width = cold_bytes(device.dtype) if train else 0
         self._scratch = scratch
         if scratch and train:
-            self._place = scratch.reserve(n, self._width)
+            self._place = scratch.reserve(n, width)
         elif train:
-            self._cold = host_empty(n * self._width, torch.uint8)
+            self._cold = host_empty(n * width, torch.uint8)
 
     def windows(self, write: bool) -> Iterator[tuple[int, Planes]]:
-        """All of the share, as (where it starts in the unit, its planes): at once from RAM, in turns from disk."""
+        """Yields the shard as (offset in the segment, planes): all at once from RAM, and in windows from disk."""
         if not self.train:
             yield self.start, Planes(self.weight)
         elif self._scratch:
@@ -126,7 +133,7 @@ States = dict[str, HostState]
 
 
 def cold_bytes(dtype: torch.dtype) -> int:
-    """Bytes per parameter that only the optimizer reads."""
+    """Returns the bytes per parameter that only the optimizer reads."""
     return 12 - dtype.itemsize
 
 
@@ -137,30 +144,47 @@ def allocate(
     scratch: Scratch | None = None,
     on_disk: Container[str] | None = None,
 ) -> States:
-    """A state for each part of each unit. `scratch` takes those that `on_disk` names, or else all."""
-    parts = {part.name: part for unit in units for part in unit.parts()}
+    """Makes a state for each segment of each unit. `scratch` takes those that `on_disk` names, or else all."""
+    segments = {segment.name: segment for unit in units for segment in unit.segments()}
     states = {}
-    for name, part in parts.items():
-        its_scratch = scratch if on_disk is None or name in on_disk else None
-        states[name] = HostState(part, device, train and bool(part.trained), its_scratch)
+    for name, segment in segments.items():
+        goes_to_disk = on_disk is None or name in on_disk
+        states[name] = HostState(segment, device, train and bool(segment.trained), scratch if goes_to_disk else None)
     return states
+
+
+@contextlib.contextmanager
+def thread_pool(size: int) -> Iterator[ThreadPoolExecutor]:
+    """Its workers run torch on one thread each, as they are parallel already."""
+
+    def enter() -> None:
+        torch.get_num_threads()  # torch sets a thread up at its first use, which would undo the next line
+        torch.set_num_threads(1)
+
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(size, initializer=enter) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(threads)  # the workers have changed the default for new threads too
 
 
 def each_block(
     states: States, job: Callable[[HostState, str, int, Planes], None], label: str, write: bool, size: int = _BLOCK
 ) -> None:
-    """Call `job(state, tensor's name, offset in the tensor, planes)` on every block of `size`, in parallel."""
-    total = sum(state.layout.share for state in states.values())
+    """Calls `job(state, tensor's name, offset in the tensor, planes)` on every block of `size`, in parallel."""
+    total = sum(state.layout.shard for state in states.values())
     bar = tqdm(desc=label, total=total, unit=" parameters", unit_scale=True, delay=1, leave=False, disable=None)
     threads = max(4, min(host.cores(), _AT_ONCE // size))
-    with ThreadPoolExecutor(threads) as pool, bar:
+    with thread_pool(threads) as pool, bar:
         for state in states.values():
             for start, window in state.windows(write):
                 blocks = []
                 for name, offset, cut in state.layout.tensors_in(start, len(window.weight)):
-                    part, end = window.cut(cut), offset + cut.stop - cut.start
+                    planes = window.cut(cut)
+                    end = offset + len(planes.weight)
                     edges = [offset, *range(offset - offset % size + size, end, size), end]
-                    blocks += [(name, a, part.cut(slice(a - offset, b - offset))) for a, b in zip(edges, edges[1:])]
+                    blocks += [(name, a, planes.cut(slice(a - offset, b - offset))) for a, b in zip(edges, edges[1:])]
                 for _, block in zip(pool.map(partial(job, state), *zip(*blocks)), blocks):
                     bar.update(len(block[2].weight))
 
@@ -172,11 +196,11 @@ def initialise(states: States, seed: int) -> None:
         block, skip = divmod(offset, _BLOCK)
         generator = torch.Generator().manual_seed(seed_of(seed, state.unit.prefix + name, block))
         n = min(_BLOCK, math.prod(state.layout.shapes[name]) - block * _BLOCK)
-        ours = slice(skip, skip + len(planes.weight))
+        wanted = slice(skip, skip + len(planes.weight))
         if state.unit.packed:
             tensor, kind = os.path.splitext(name)
-            planes.weight.copy_(quantised.random_bytes(state.unit.packed[tensor], kind, n, generator)[ours])
+            planes.weight.copy_(quantised.random_bytes(state.unit.packed[tensor], kind, n, generator)[wanted])
         else:
-            planes.write(state.unit.init(name, n, generator)[ours])
+            planes.write(state.unit.init(name, n, generator)[wanted])
 
     each_block(states, fill, "initialising", write=True)

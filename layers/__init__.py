@@ -1,1 +1,1 @@
-"""What the templates are built from, below model.py: the parts that are about kernels and not about the model."""
+"""What a model's templates are made of, and how they become the units that the engine streams."""

@@ -1,9 +1,9 @@
-"""Causal attention, with what torch's own function has no place for: a window, sinks, and an output that is remembered.
+"""Causal attention, with what torch's own function has no place for: a window, sinks, and a cached output.
 
 For those, the kernel's forward and backward are called apart, with the output and its log-sum-exp between them.
 No mask or table of scores ever grows with the square of the length.
 
-B rows, T positions, H query heads, G key heads, D head size.
+B sequences, T positions, H query heads, G key heads, D head size.
 """
 
 from functools import partial
@@ -18,23 +18,16 @@ from layers.notes import Notes
 
 
 def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    window: int = 0,
-    sinks: Tensor | None = None,
-    *,
-    long: bool = False,
-    notes: Notes | None = None,
+    q: Tensor, k: Tensor, v: Tensor, window: int = 0, sinks: Tensor | None = None, notes: Notes | None = None
 ) -> Tensor:
-    """(B, T, H, D), and (B, T, G, D) twice -> (B, T, H·D).
+    """Takes q as (B, T, H, D), and k and v as (B, T, G, D). Returns (B, T, H·D).
 
     With a `window`, a query sees that many keys, its own included. A sink is one more logit for a head, with no value.
     """
-    if long:
-        return _attend_long(q, k, v, window, sinks, notes or Notes())
-    has_flash = q.dtype == torch.bfloat16 and q.size(3) <= kernels._WIDEST_FLASH
-    if window or sinks is not None or (kernels._shapes_vary and q.is_cuda and has_flash):
+    if notes is not None and notes.tiled:
+        return _attend_long(q, k, v, window, sinks, notes)
+    has_flash = q.dtype == torch.bfloat16 and q.size(3) <= kernels.WIDEST_FLASH_HEAD
+    if window or sinks is not None or (kernels.dynamic_shapes and q.is_cuda and has_flash):
         return _Attended.apply(window, q, k, v, sinks, *_forward(q, k, v, window, sinks)).flatten(2)
     group = q.size(2) // k.size(2)
     if group > 1 and q.is_cuda and not has_flash:  # CUDA's other fused kernel cannot share keys
@@ -47,20 +40,20 @@ def attend(
 def _attend_long(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None, notes: Notes) -> Tensor:
     """One key head at a time keeps the kernel's operands under 2^31 elements.
 
-    Attention is then nearly all the work, so its output is remembered where there is room.
+    Attention is then nearly all the work, so its output is cached where there is room.
     """
     n = k.size(2)
     outputs = []
     for i, qkv in enumerate(zip(q.chunk(n, 2), k.chunk(n, 2), v.chunk(n, 2))):
-        its_sinks = None if sinks is None else sinks.chunk(n)[i]
-        forward = partial(_forward, *qkv, window, its_sinks)
-        result = notes.remember(f"attention {i}", forward) if notes.roomy and not window else forward()
-        outputs.append(_Attended.apply(window, *qkv, its_sinks, *result))
+        head_sinks = None if sinks is None else sinks.chunk(n)[i]
+        forward = partial(_forward, *qkv, window, head_sinks)
+        result = notes.remember(f"attention {i}", forward) if notes.cache_attention and not window else forward()
+        outputs.append(_Attended.apply(window, *qkv, head_sinks, *result))
     return torch.cat(outputs, dim=2).flatten(2)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The output (B, T, H, D) and the log-sum-exp (B, H, T), with no gradient."""
+    """Returns the output (B, T, H, D) and the log-sum-exp (B, H, T), with no gradient."""
     out, lse = kernels.attention(q.detach(), k.detach(), v.detach(), window)
     if sinks is None:
         return out, lse
@@ -90,6 +83,6 @@ class _Attended(torch.autograd.Function):
         dq, dk, dv = kernels.attention_backward(*(t.detach() for t in (dy, q, k, v, out, lse)), ctx.window)
         d_sinks = None
         if sinks is not None:
-            share = (sinks.to(lse.dtype)[:, None] - lse).exp()  # (B, H, T): of each softmax, what the sink takes
-            d_sinks = -(share * (dy.to(lse.dtype) * out).sum(-1).mT).sum((0, 2)).to(sinks.dtype)
+            sink_probs = (sinks.to(lse.dtype)[:, None] - lse).exp()  # (B, H, T)
+            d_sinks = -(sink_probs * (dy.to(lse.dtype) * out).sum(-1).mT).sum((0, 2)).to(sinks.dtype)
         return None, dq, dk, dv, d_sinks, None, None

@@ -1,6 +1,6 @@
 """What a unit takes in work and memory. The plan, the predictor and the log know a model by these figures alone.
 
-Memory is counted as an eager run holds it unless a figure says otherwise. A compiled run holds less, and the
+Memory is counted as an eager run holds it, unless a field says otherwise. A compiled run holds less, and the
 difference is the margin for the workspaces of cuDNN and cuBLAS.
 """
 
@@ -9,70 +9,60 @@ from typing import NamedTuple
 
 
 class Load(NamedTuple):
-    """One call of a template."""
+    """Describes one call of a template."""
 
     tokens: int
-    length: int  # of a row
+    length: int  # of a sequence
     itemsize: int = 2  # of the dtype that it computes in
     compiled: bool = False
 
     def size(self, elements: float) -> int:
-        """The bytes of that many elements for each token."""
+        """Returns the bytes of that many elements for each token."""
         return int(self.tokens * self.itemsize * elements)
 
 
 @dataclass(frozen=True)
 class Costs:
-    """For one `Load`. The parts of a block add up to the block."""
+    # Forward takes these FLOP.
+    matmul_flop: float = 0
+    expert_flop: float = 0  # in grouped GEMMs
+    attention_flop: float = 0
 
-    # FLOP of forward
-    products: float = 0  # in matrix products with weights
-    experts: float = 0  # in grouped products, with the chosen experts alone
-    attention: float = 0
-    # FLOP of the products, of either kind, that backward does not or does again
-    last_product: float = 0  # a recompute leaves it out, as only the output needs it
-    repeated: float = 0  # even with a kept graph, as in tiles
-    spared: float = 0  # of backward's usual two times forward, as weights are frozen
+    # Backward usually takes twice forward's FLOP, and a recompute as many as forward. These are the exceptions.
+    last_matmul_flop: float = 0  # a recompute leaves it out, as only the output needs it
+    repeated_flop: float = 0  # is recomputed even with kept activations, as in tiles
+    skipped_flop: float = 0  # is left out, as weights are frozen
 
-    # bytes held from forward to backward, the input aside
+    # These bytes are held from forward to backward, beside the input.
     saved: int = 0  # by an eager graph
-    saved_compiled: int = 0  # by a compiled one
-    remembered: int = 0  # by the notes, in place of a graph
-    remembered_if_roomy: int = 0  # more of that, which spares backward its attention
-    weight_gradients: int = 0  # bytes held in backward, on their way to the sums
-    # bytes held for a moment; of several parts, the largest counts
+    saved_compiled: int = 0  # by a compiled graph
+    remembered: int = 0  # by the notes, when there is no graph
+    cached_attention: int = 0  # by the notes too, where the plan has room
+
+    # These bytes are held for a moment.
+    weight_gradients: int = 0  # in backward, on their way to the fp32 sums
     scratch: int = 0  # in backward, beside what is saved
     forward_scratch: int = 0  # in a forward that no backward follows
 
-    # bytes read and written outside the products and attention
+    # Kernels other than matmuls and attention read and write these bytes, and loops launch this many small kernels.
     forward_traffic: int = 0
     backward_traffic: int = 0  # recompute included
-    # small kernels that run one after another, as a loop over a row's chunks has
     forward_launches: int = 0
     backward_launches: int = 0
 
-    def __add__(self, other: "Costs") -> "Costs":
-        def both(name: str) -> float:
-            values = getattr(self, name), getattr(other, name)
-            return max(values) if name.endswith("scratch") else sum(values)
-
-        return Costs(**{name: both(name) for name in vars(self)})  # type: ignore[arg-type]
+    @property
+    def forward_flop(self) -> float:
+        return self.matmul_flop + self.expert_flop + self.attention_flop
 
     @property
     def model_flop(self) -> float:
-        """Of forward and backward. Recompute does not count."""
-        return 3 * (self.products + self.experts + self.attention) - self.spared
+        """The FLOP of forward and backward, without any recompute."""
+        return 3 * self.forward_flop - self.skipped_flop
 
     @property
     def working(self) -> int:
-        """The most bytes at once in backward."""
+        """The most bytes that backward holds at once."""
         return self.saved + self.scratch + self.weight_gradients
 
     def kept(self, load: Load) -> int:
         return self.saved_compiled if load.compiled else self.saved
-
-
-def pairs(load: Load, window: int = 0) -> float:
-    """How many (query, key) pairs causal attention works on."""
-    reach = min(window or load.length, load.length)
-    return load.tokens * reach * (1 - reach / load.length / 2)

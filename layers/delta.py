@@ -5,10 +5,10 @@
     o = q S
 
 Within a chunk, one triangular system gives all the tokens' corrections at once. Only the state goes from chunk to
-chunk, in a loop that the compiler does not see, so compiling takes no longer for longer rows. Products take the
+chunk, in a loop that the compiler does not see, so compiling takes no longer for longer sequences. Matmuls take the
 inputs' dtype; decays, the triangular system and the state that is carried are fp32 at least.
 
-B rows, T positions, G key heads, R value heads for each of those, N chunks in all the rows, L tokens in a chunk.
+B sequences, T positions, G key heads, R value heads for each of those, N chunks in the batch, L tokens in a chunk.
 """
 
 from typing import Any
@@ -51,7 +51,7 @@ def _chunks(t: Tensor, groups: int) -> Tensor:  # (B, T, G·R, D) -> (G, R, N, L
 
 
 class _Inverse(torch.autograd.Function):
-    """Of I + a, where a is zero from the diagonal up."""
+    """Inverts I + a, where a is zero from the diagonal up."""
 
     @staticmethod
     def forward(a: Tensor) -> Tensor:
@@ -68,60 +68,60 @@ class _Inverse(torch.autograd.Function):
 
 
 class _Scan(torch.autograd.Function):
-    """The state that each chunk begins with, and what its tokens write. Only the loop's gradient is a loop."""
+    """Gives the state that each chunk begins with, and what its tokens write. Only the loop's gradient is a loop."""
 
     @staticmethod
-    def forward(values: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, in_row: int) -> tuple[Tensor, Tensor]:
-        return _scan(values, reads, keys, decay, in_row)
+    def forward(values: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, n_chunks: int) -> tuple[Tensor, Tensor]:
+        return _scan(values, reads, keys, decay, n_chunks)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-        ctx.in_row = inputs[4]
+        ctx.n_chunks = inputs[4]
         ctx.save_for_backward(*inputs[1:4], *output)
 
     @staticmethod
     def backward(ctx: Any, d_states: Tensor, d_written: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         reads, keys, decay, states, written = (t.detach() for t in ctx.saved_tensors)
-        d_ends, d_written = _scan_back(d_states.detach(), d_written.detach(), reads, keys, decay, ctx.in_row)
+        d_ends, d_written = _scan_back(d_states.detach(), d_written.detach(), reads, keys, decay, ctx.n_chunks)
         d_decay = (states.to(decay.dtype) * d_ends).sum((-2, -1), keepdim=True)
         return d_written, -d_written @ states.mT, written @ d_ends.mT, d_decay, None
 
 
-def _by_place(in_row: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    """For each place in a row, the chunks there of every head and row: views of (G·R·B, ·, ·)."""
-    return list(zip(*(t.view(-1, in_row, *t.shape[-2:]).unbind(1) for t in tensors)))
+def _by_chunk(n_chunks: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """Lists the first chunk of every head and sequence, then the second, and so on: views of (G·R·B, ·, ·)."""
+    return list(zip(*(t.view(-1, n_chunks, *t.shape[-2:]).unbind(1) for t in tensors)))
 
 
 def _solve(a: Tensor) -> Tensor:
     identity = torch.eye(CHUNK, dtype=a.dtype, device=a.device).expand_as(a)
-    # Transposed, as the solver's result lies column by column.
+    # The system is transposed, as the solver's result lies column by column.
     return torch.linalg.solve_triangular(a.mT, identity, upper=True, unitriangular=True).mT.contiguous()
 
 
-def _loop(values: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, in_row: int) -> tuple[Tensor, Tensor]:
+def _loop(values: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, n_chunks: int) -> tuple[Tensor, Tensor]:
     states = values.new_empty(*keys.shape[:3], keys.size(4), values.size(4))
     written = values.clone(memory_format=torch.contiguous_format)
-    steps = _by_place(in_row, states, written, reads.contiguous(), keys.contiguous(), decay.contiguous())
+    steps = _by_chunk(n_chunks, states, written, reads.contiguous(), keys.contiguous(), decay.contiguous())
     state = torch.zeros_like(steps[0][0], dtype=decay.dtype)
-    for start, writes, its_reads, its_keys, its_decay in steps:
+    for start, writes, chunk_reads, chunk_keys, chunk_decay in steps:
         start.copy_(state)
-        writes.baddbmm_(its_reads, start, alpha=-1)
-        torch.addcmul(its_keys.mT @ writes, state, its_decay, out=state)
+        writes.baddbmm_(chunk_reads, start, alpha=-1)
+        torch.addcmul(chunk_keys.mT @ writes, state, chunk_decay, out=state)
     return states, written
 
 
 def _loop_back(
-    d_states: Tensor, d_written: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, in_row: int
+    d_states: Tensor, d_written: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, n_chunks: int
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of the state that each chunk ends with, and all of those of what it writes."""
+    """Returns the gradients of the state that each chunk ends with, and of what it writes."""
     d_ends = d_states.new_empty(d_states.shape)
     d_written = d_written.clone(memory_format=torch.contiguous_format)
-    steps = _by_place(in_row, d_ends, d_written, *(t.contiguous() for t in (d_states, reads, keys, decay)))
+    steps = _by_chunk(n_chunks, d_ends, d_written, *(t.contiguous() for t in (d_states, reads, keys, decay)))
     d_state = torch.zeros_like(steps[0][0], dtype=decay.dtype)
-    for d_end, d_writes, d_start, its_reads, its_keys, its_decay in reversed(steps):
+    for d_end, d_writes, d_start, chunk_reads, chunk_keys, chunk_decay in reversed(steps):
         d_end.copy_(d_state)
-        d_writes.baddbmm_(its_keys, d_end)
-        torch.addcmul(d_start.baddbmm(its_reads.mT, d_writes, alpha=-1), d_state, its_decay, out=d_state)
+        d_writes.baddbmm_(chunk_keys, d_end)
+        torch.addcmul(d_start.baddbmm(chunk_reads.mT, d_writes, alpha=-1), d_state, chunk_decay, out=d_state)
     return d_ends, d_written
 
 
@@ -136,7 +136,7 @@ def _(a: Tensor) -> Tensor:
 
 
 @_scan.register_fake
-def _(values: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, in_row: int) -> tuple[Tensor, Tensor]:
+def _(values: Tensor, reads: Tensor, keys: Tensor, decay: Tensor, n_chunks: int) -> tuple[Tensor, Tensor]:
     return values.new_empty(*keys.shape[:3], keys.size(4), values.size(4)), values.new_empty(values.shape)
 
 

@@ -1,6 +1,6 @@
-"""Tokens sorted by expert, and products over those groups. No token is dropped, and no shape depends on a value.
+"""Sorts tokens by expert, and runs grouped GEMMs on them. No token is dropped, and no shape depends on a value.
 
-In bfloat16 on sm_90 and sm_100 (H100, H200, B200) a grouped product is one kernel, and the host never waits for the
+In bfloat16 on sm_90 and sm_100 (H100, H200, B200) a grouped GEMM is one kernel, and the host never waits for the
 groups' sizes. Elsewhere it is a loop over the experts. N tokens, k experts for each, E experts in all.
 """
 
@@ -15,36 +15,36 @@ from layers.unit import Weights
 
 
 class Groups:
-    """The N·k (token, expert) pairs of `picks` (B, T, k), in the order of their experts."""
+    """Holds the N·k (token, expert) pairs of the top-k `indices` (B, T, k), in the order of their experts."""
 
-    def __init__(self, picks: Tensor, n_experts: int) -> None:
-        self._shape = picks.shape
-        self._experts, self._order = _sorted(picks.flatten())
-        everyone = torch.arange(n_experts, device=picks.device)
-        self._ends = torch.searchsorted(self._experts, everyone, right=True, out_int32=True)
-        places = torch.arange(picks.numel(), device=picks.device)
-        self._back = torch.empty_like(places).scatter(0, self._order, places)
+    def __init__(self, indices: Tensor, n_experts: int) -> None:
+        self._shape = indices.shape
+        self._experts, self._order = _sorted(indices.flatten())
+        all_experts = torch.arange(n_experts, device=indices.device)
+        self._ends = torch.searchsorted(self._experts, all_experts, right=True, out_int32=True)
+        positions = torch.arange(indices.numel(), device=indices.device)
+        self._inverse = torch.empty_like(positions).scatter(0, self._order, positions)
 
     def spread(self, x: Tensor) -> Tensor:
-        """A row for each pair: (B, T, C) -> (N·k, C)."""
+        """Makes a row for each pair: (B, T, C) -> (N·k, C)."""
         return self.sorted(x[:, :, None].expand(*self._shape, -1))
 
     def sorted(self, x: Tensor) -> Tensor:  # (B, T, k, C) -> (N·k, C)
-        return _Permuted.apply(x.flatten(0, 2), self._order, self._back)
+        return _Permuted.apply(x.flatten(0, 2), self._order, self._inverse)
 
     def summed(self, rows: Tensor) -> Tensor:
-        """Over each token's experts: (N·k, C) -> (B, T, C)."""
-        return _Permuted.apply(rows, self._back, self._order).view(*self._shape, -1).sum(2)
+        """Sums over each token's experts: (N·k, C) -> (B, T, C)."""
+        return _Permuted.apply(rows, self._inverse, self._order).view(*self._shape, -1).sum(2)
 
     def linear(self, rows: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Each row times its expert's matrix: (N·k, in), (E, in, out) -> (N·k, out). It may be a transposed view."""
-        y = _Product.apply(rows, weights, self._ends)
+        """Multiplies each row by its expert's matrix: (N·k, in), (E, in, out) -> (N·k, out)."""
+        y = _GroupedMatmul.apply(rows, weights, self._ends)
         return y if bias is None else y + _RowsOf.apply(bias, self._experts)
 
     def project(
         self, w: Weights, name: str, rows: Tensor, bias: Tensor | None = None, transposed: bool = False
     ) -> Tensor:
-        """`linear` with the stack of that name and any adapter on it. It is (E, out, in) unless it is `transposed`."""
+        """Applies the stack of that name and any adapter on it. The stack is (E, out, in) unless it is `transposed`."""
         y = self.linear(rows, w[name] if transposed else w[name].mT, bias)
         if name + A not in w:
             return y
@@ -58,7 +58,7 @@ class _Permuted(torch.autograd.Function):
     """Its gradient is a gather too. Autograd would scatter with atomic additions, slowly and in no fixed order."""
 
     @staticmethod
-    def forward(x: Tensor, order: Tensor, back: Tensor) -> Tensor:
+    def forward(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         return x.index_select(0, order)
 
     @staticmethod
@@ -71,7 +71,7 @@ class _Permuted(torch.autograd.Function):
 
 
 class _RowsOf(torch.autograd.Function):
-    """Looks rows up in a small table. The gradient is a product, which sums in fp32."""
+    """Looks rows up in a small table. The gradient is a matmul, which sums in fp32."""
 
     @staticmethod
     def forward(table: Tensor, rows: Tensor) -> Tensor:
@@ -88,10 +88,10 @@ class _RowsOf(torch.autograd.Function):
         return belongs.to(dy.dtype).T @ dy, None
 
 
-class _Product(torch.autograd.Function):
+class _GroupedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        return _by_rows(rows, weights, ends)
+        return _grouped_mm(rows, weights, ends)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -100,11 +100,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         dy, rows, weights, ends = (t.detach() for t in (dy, *ctx.saved_tensors))
-        d_rows = _by_rows(dy, weights.mT, ends)
+        d_rows = _grouped_mm(dy, weights.mT, ends)
         if not ctx.needs_input_grad[1]:
             return d_rows, None, None
         # The gradient lies in memory as the weights do.
-        d_weights = _by_groups(rows, dy, ends) if weights.is_contiguous() else _by_groups(dy, rows, ends).mT
+        d_weights = _grouped_mm_dw(rows, dy, ends) if weights.is_contiguous() else _grouped_mm_dw(dy, rows, ends).mT
         if dy.is_cuda:  # The kernel may leave an empty group unwritten. Out here, the compiler fuses this into the sum.
             empty = ends.diff(prepend=ends.new_zeros(1)) == 0
             d_weights.masked_fill_(empty[:, None, None], 0)
@@ -120,15 +120,15 @@ def _cut(rows: Tensor, ends: Tensor) -> list[Tensor]:
     return list(rows.tensor_split(ends[:-1].tolist()))
 
 
-@torch.library.custom_op("nanomega::product_by_rows", mutates_args=())
-def _by_rows(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:  # (N·k, in), (E, in, out) -> (N·k, out)
+@torch.library.custom_op("nanomega::grouped_mm", mutates_args=())
+def _grouped_mm(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:  # (N·k, in), (E, in, out) -> (N·k, out)
     if _has_kernel(rows, *weights.shape[1:]):
         return F.grouped_mm(rows.contiguous(), weights, offs=ends).contiguous()
     return torch.cat([group @ matrix for group, matrix in zip(_cut(rows, ends), weights)])
 
 
-@torch.library.custom_op("nanomega::product_by_groups", mutates_args=())
-def _by_groups(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:  # (N·k, in), (N·k, out) -> (E, in, out)
+@torch.library.custom_op("nanomega::grouped_mm_dw", mutates_args=())
+def _grouped_mm_dw(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:  # (N·k, in), (N·k, out) -> (E, in, out)
     if not _has_kernel(a, a.size(1), b.size(1)):
         return torch.stack([left.T @ right for left, right in zip(_cut(a, ends), _cut(b, ends))])
     return F.grouped_mm(a.contiguous().T, b.contiguous(), offs=ends).contiguous()
@@ -136,7 +136,7 @@ def _by_groups(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:  # (N·k, in), (N�
 
 @torch.library.custom_op("nanomega::sorted", mutates_args=())
 def _sorted(values: Tensor) -> tuple[Tensor, Tensor]:
-    """An operator of its own, or the compiler would make one graph for fewer than 32,767 values and one for more."""
+    """This is an operator, or the compiler would make one graph for fewer than 32,767 values and one for more."""
     ordered, order = values.sort(stable=True)
     return ordered, order
 
@@ -146,11 +146,11 @@ def _(values: Tensor) -> tuple[Tensor, Tensor]:
     return torch.empty_like(values), torch.empty_like(values)
 
 
-@_by_rows.register_fake
+@_grouped_mm.register_fake
 def _(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return rows.new_empty(rows.size(0), weights.size(2))
 
 
-@_by_groups.register_fake
+@_grouped_mm_dw.register_fake
 def _(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return a.new_empty(ends.size(0), a.size(1), b.size(1))

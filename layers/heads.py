@@ -1,55 +1,75 @@
-"""The head's template for each use: giving the tokens' losses, weighing them, being a teacher, and learning from one.
+"""The head's other templates: for the tokens' losses, for a weighted sum of them, and for distillation.
 
 A teacher's scores for a token are k + 1 log-probabilities, of its k likeliest ids and of all others together, and
-then those ids. Two vocabularies may be padded differently, so both models' logits are cut to the `shared` ids.
+then those k ids.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.measure import Measured
-from layers.unit import Side, Unit, Weights
+from layers.architecture import Model
+from layers.notes import Notes
+from layers.unit import Side, Unit, Weights, bound
 
-_LEFT_OUT = -1e30  # as a logit; with -inf, a bucket that is empty would have no gradient but NaN
-
-
-def token_losses(c: Any, w: Weights, x: Tensor, targets: Tensor) -> Tensor:  # (N, C), (N,) -> (N,)
-    return F.cross_entropy(c.logits(w, x), targets, reduction="none")
+_MASKED_LOGIT = -1e30  # with -inf, an empty bucket's gradient would be NaN
 
 
-def weighed(c: Any, w: Weights, x: Tensor, targets: Tensor) -> Tensor:
-    return (token_losses(c, w, x, targets) * w["token_weights"]).sum()
+class Distillation(NamedTuple):
+    shared_ids: int  # two vocabularies may be padded differently, so both models' logits are cut to this many
+    top_k: int
+
+    @property
+    def width(self) -> int:
+        return 2 * self.top_k + 1
 
 
-def _in_buckets(logits: Tensor, ids: Tensor) -> Tensor:  # (N, V), (N, k) -> (N, k + 1)
-    others = logits.scatter(1, ids, _LEFT_OUT).logsumexp(1, keepdim=True)
+def token_losses(head: Unit, model: Model) -> Unit:
+    """Returns a head that gives each token's cross-entropy."""
+    return replace(head, template=bound(_token_losses, model))
+
+
+def weighted(head: Unit, model: Model) -> Unit:
+    """Returns a head that sums the tokens' losses, times the side tensor `token_weights`."""
+    takes = head.takes | {"token_weights": Side((), torch.float32)}
+    return replace(head, template=bound(_weighted_loss, model), takes=takes)
+
+
+def teacher(head: Unit, model: Model, distillation: Distillation) -> Unit:
+    """Returns a head that gives each token's scores."""
+    return replace(head, template=bound(_teacher_scores, model, *distillation))
+
+
+def student(head: Unit, model: Model, distillation: Distillation) -> Unit:
+    """Returns a head that sums KL(teacher ‖ student) over the targets, given the side tensor `teacher`."""
+    takes = head.takes | {"teacher": Side((distillation.width,), torch.float32)}
+    return replace(head, template=bound(_student_loss, model, *distillation), takes=takes)
+
+
+def _token_losses(model: Model, w: Weights, x: Tensor, targets: Tensor, notes: Notes) -> Tensor:  # -> (N,)
+    return F.cross_entropy(model.logits(w, x), targets, reduction="none")
+
+
+def _weighted_loss(model: Model, w: Weights, x: Tensor, targets: Tensor, notes: Notes) -> Tensor:
+    return (_token_losses(model, w, x, targets, notes) * w["token_weights"]).sum()
+
+
+def _bucket_log_probs(logits: Tensor, ids: Tensor) -> Tensor:  # (N, V), (N, k) -> (N, k + 1)
+    others = logits.scatter(1, ids, _MASKED_LOGIT).logsumexp(1, keepdim=True)
     return torch.cat((logits.gather(1, ids), others), dim=1).log_softmax(1)
 
 
-def teach(c: Any, shared: int, k: int, w: Weights, x: Tensor, targets: Tensor) -> Tensor:  # -> (N, 2k + 1)
-    logits = c.logits(w, x)[:, :shared]
+def _teacher_scores(model: Model, shared: int, k: int, w: Weights, x: Tensor, targets: Tensor, notes: Notes) -> Tensor:
+    logits = model.logits(w, x)[:, :shared]
     ids = logits.topk(k).indices
-    return torch.cat((_in_buckets(logits, ids), ids.float()), dim=1)
+    return torch.cat((_bucket_log_probs(logits, ids), ids.float()), dim=1)  # (N, 2k + 1)
 
 
-def learn(c: Any, shared: int, k: int, w: Weights, x: Tensor, targets: Tensor) -> Tensor:
-    """KL(teacher ‖ student), summed over the targets."""
-    teacher, ids = w["teacher"][:, : k + 1], w["teacher"][:, k + 1 :].long()
-    student = _in_buckets(c.logits(w, x)[:, :shared], ids)
-    return ((teacher.exp() * (teacher - student)).sum(1) * (targets >= 0)).sum()
-
-
-_bound = lru_cache(64)(partial)  # equal arguments give the same template, which is then compiled once
-
-
-def head(usual: Unit, template: Callable[..., Tensor], c: Any, *arguments: int, **takes: tuple[int, ...]) -> Unit:
-    """The model's head with one of those templates. `takes` has the shapes of its side tensors."""
-    sides = {name: Side(shape, torch.float32) for name, shape in takes.items()}
-    unit = replace(usual, template=_bound(template, c, *arguments), takes=usual.takes | sides)
-    return replace(unit, costs=Measured(unit, "head", c.n_embd))
+def _student_loss(model: Model, shared: int, k: int, w: Weights, x: Tensor, targets: Tensor, notes: Notes) -> Tensor:
+    wanted = w["teacher"][:, : k + 1]
+    ids = w["teacher"][:, k + 1 :].long()
+    log_probs = _bucket_log_probs(model.logits(w, x)[:, :shared], ids)
+    return ((wanted.exp() * (wanted - log_probs)).sum(1) * (targets >= 0)).sum()

@@ -11,22 +11,23 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 aten = torch.ops.aten
-_SCORES = 1 << 26  # the most that the portable path holds at a time
-_WIDEST_FLASH = 256  # head size
+_SCORES = 1 << 26  # the portable kernel holds at most this many scores at a time
+WIDEST_FLASH_HEAD = 256
 
 # cuDNN builds a graph for each new shape, which takes far longer than running it. So where shapes vary, it gets one
-# row at a time, padded to one of a few lengths. In shorter rows the copies would cost more than it gains over flash.
-_shapes_vary = False
-_CUDNN_MULTIPLE, _CUDNN_FROM = 256, 2048
+# sequence at a time, padded to one of a few lengths. In shorter ones the copies would cost more than it gains.
+dynamic_shapes = False
+CUDNN_FROM_LENGTH = 2048
+_CUDNN_MULTIPLE = 256
 
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, window: int) -> str:
     windowed = 0 < window < q.size(1)
     if not q.is_cuda:
         return "portable" if windowed else "cpu"
-    if q.dtype == torch.float32 or q.size(3) > _WIDEST_FLASH:
+    if q.dtype == torch.float32 or q.size(3) > WIDEST_FLASH_HEAD:
         return "portable"
-    if windowed or (_shapes_vary and q.size(1) < _CUDNN_FROM):
+    if windowed or (dynamic_shapes and q.size(1) < CUDNN_FROM_LENGTH):
         return "flash"
     with torch.enable_grad():  # cuDNN's backward takes fewer head sizes than its forward
         q, k, v = (t.detach().requires_grad_() for t in _heads_first(q, k, v))
@@ -40,24 +41,25 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
 
 
 def _cudnn_backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
-    T, seed = q.size(1), q.new_empty((), dtype=torch.int64)
-    unused = (seed, seed, None, None, None)  # for dropout, a bias, and rows of varied length
+    T = q.size(1)
+    seed = q.new_empty((), dtype=torch.int64)
+    unused = (seed, seed, None, None, None)  # for dropout, a bias, and sequences of varied length
     inputs = (*_heads_first(dy, q, k, v, out), lse.mT.contiguous()[..., None])
     return _heads_first(*aten._scaled_dot_product_cudnn_attention_backward(*inputs, *unused, T, T, 0.0, True))
 
 
 def _in_few_shapes(kernel: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:
-    """`kernel` of tensors that are all (B, T, ...). Causal attention keeps the padding from every real position."""
-    if not _shapes_vary:
+    """Runs `kernel` on (B, T, ...) tensors. Causal attention keeps the padding from every real position."""
+    if not dynamic_shapes:
         return kernel(*inputs)
     B, T = inputs[0].shape[:2]
     results: list[Tensor] = []
-    for row in range(B):
-        padded = [F.pad(t[row : row + 1], (0, 0) * (t.ndim - 2) + (0, -T % _CUDNN_MULTIPLE)) for t in inputs]
-        parts = kernel(*padded)
-        results = results or [part.new_empty(B, T, *part.shape[2:]) for part in parts]
-        for result, part in zip(results, parts):
-            result[row] = part[0, :T]
+    for i in range(B):
+        padded = [F.pad(t[i : i + 1], (0, 0) * (t.ndim - 2) + (0, -T % _CUDNN_MULTIPLE)) for t in inputs]
+        outputs = kernel(*padded)
+        results = results or [output.new_empty(B, T, *output.shape[2:]) for output in outputs]
+        for result, output in zip(results, outputs):
+            result[i] = output[0, :T]
     return results
 
 
@@ -94,7 +96,8 @@ def attention_backward(
     dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, window: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     dy, q, k, v, out, lse = (t.contiguous() for t in (dy, q, k, v, out, lse))
-    T, inputs = q.size(1), (dy, q, k, v, out)
+    T = q.size(1)
+    inputs = (dy, q, k, v, out)
     match _kernel(q, k, v, window):
         case "cpu":
             backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -114,7 +117,7 @@ def attention_backward(
 @attention.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
     B, T, H, _ = q.shape
-    return q.new_empty(q.shape), q.new_empty((B, H, T), dtype=_wide(q))
+    return q.new_empty(q.shape), q.new_empty((B, H, T), dtype=_at_least_fp32(q))
 
 
 @attention_backward.register_fake
@@ -122,12 +125,12 @@ def _(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, win
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def _wide(t: Tensor) -> torch.dtype:
+def _at_least_fp32(t: Tensor) -> torch.dtype:
     return torch.promote_types(t.dtype, torch.float32)
 
 
 def _grouped(t: Tensor, groups: int, cut: slice) -> Tensor:  # (B, T, H, D) -> (B, G, H/G, t, D)
-    return t[:, cut].transpose(1, 2).unflatten(1, (groups, -1)).to(_wide(t))
+    return t[:, cut].transpose(1, 2).unflatten(1, (groups, -1)).to(_at_least_fp32(t))
 
 
 def _ungrouped(t: Tensor) -> Tensor:  # (B, G, H/G, t, D) -> (B, t, H, D)
@@ -135,17 +138,17 @@ def _ungrouped(t: Tensor) -> Tensor:  # (B, G, H/G, t, D) -> (B, t, H, D)
 
 
 def _strips(q: Tensor, k: Tensor, window: int) -> Iterator[tuple[slice, slice, Tensor]]:
-    """A few queries at a time, the keys that they see, and their masked scores (B, G, H/G, queries, keys)."""
+    """Yields a few queries at a time, the keys that they see, and their masked scores (B, G, H/G, queries, keys)."""
     B, T, H, D = q.shape
     reach = min(window or T, T)
     height = max(1, min(128, _SCORES // (B * H * reach)))
-    places = torch.arange(T, device=q.device)
+    positions = torch.arange(T, device=q.device)
     for start in range(0, T, height):
         queries = slice(start, start + height)
         keys = slice(max(0, start - reach + 1), start + height)
         scores = _grouped(q, k.size(2), queries) @ _grouped(k, k.size(2), keys).mT * D**-0.5
-        back = places[queries, None] - places[keys]
-        yield queries, keys, scores.masked_fill_((back < 0) | (back >= reach), -torch.inf)
+        distance = positions[queries, None] - positions[keys]
+        yield queries, keys, scores.masked_fill_((distance < 0) | (distance >= reach), -torch.inf)
 
 
 def _portable(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
@@ -160,13 +163,13 @@ def _portable_backward(
     dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, window: int
 ) -> list[Tensor]:
     G = k.size(2)
-    dq, dk, dv = (torch.zeros_like(t, dtype=_wide(t)) for t in (q, k, v))
+    dq, dk, dv = (torch.zeros_like(t, dtype=_at_least_fp32(t)) for t in (q, k, v))
     for queries, keys, scores in _strips(q, k, window):
-        chances = (scores - lse[:, :, queries, None].unflatten(1, (G, -1))).exp()
+        probs = (scores - lse[:, :, queries, None].unflatten(1, (G, -1))).exp()
         d_out = _grouped(dy, G, queries)
         mean = (d_out * _grouped(out, G, queries)).sum(-1, keepdim=True)
-        d_scores = chances * (d_out @ _grouped(v, G, keys).mT - mean) * q.size(3) ** -0.5
+        d_scores = probs * (d_out @ _grouped(v, G, keys).mT - mean) * q.size(3) ** -0.5
         dq[:, queries] = _ungrouped(d_scores @ _grouped(k, G, keys))
         dk[:, keys] += (d_scores.mT @ _grouped(q, G, queries)).sum(2).transpose(1, 2)
-        dv[:, keys] += (chances.mT @ d_out).sum(2).transpose(1, 2)
+        dv[:, keys] += (probs.mT @ d_out).sum(2).transpose(1, 2)
     return [t.to(q.dtype) for t in (dq, dk, dv)]

@@ -1,7 +1,4 @@
-"""What a template may know beside its weights and its input, and pass on beside its output.
-
-A template that has a parameter named `notes` is given these.
-"""
+"""Every template is given `notes`: what it may know beside its weights and input, and pass on beside its output."""
 
 import zlib
 from collections.abc import Callable
@@ -10,61 +7,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layers.tiles import Cuts
+
 Remembered = dict[str, tuple[Tensor, ...]]
 Statistics = dict[str, Tensor]
-# A step's totals, with a row for each unit that notes them -> a loss to add, if any, and figures for the log
+Mix = Callable[..., Tensor]  # (w, tensors, notes) -> the result of work across the tokens, such as attention
+# A penalty takes a step's totals, with a row for each unit. It returns a loss to add, if any, and figures for the log.
 Penalty = Callable[[Statistics], tuple[Tensor | None, Statistics]]
 
 
 class Notes:
     def __init__(
         self,
-        real: Tensor | None = None,
+        mask: Tensor | None = None,
         remembered: Remembered | None = None,
-        roomy: bool = False,
+        cache_attention: bool = False,
         seed: Tensor | None = None,
         takes: tuple[str, ...] = (),
         positions: Any = None,
     ) -> None:
-        self.real = real  # (B, T): 1 for a token and 0 for padding; None when no statistics are wanted
-        self.roomy = roomy  # there is memory for large results that are merely slow to work out again
+        self.mask = mask  # (B, T): True for a token and False for padding; None when no statistics are wanted
+        self.cache_attention = cache_attention  # there is memory to keep attention's output for backward
         self.seed = seed  # a scalar on the host, one for each step and unit; None in evaluation
         self.training = seed is not None
-        self.takes = takes  # the side tensors among the weights
+        self.takes = takes  # the names of the side tensors among the weights
         self.positions: Tensor = positions  # (1, T), in a block
         self.window = 0  # how many keys a query of this block sees; 0 for all
+        self.tiled = False  # the sequence is so long that the block runs in tiles
         self.remembered = dict(remembered or {})
-        self.statistics: Statistics = {}  # sums over the real tokens, which the engine totals
+        self.statistics: Statistics = {}
         self.given: dict[str, Tensor] = {}
 
     def remember(self, name: str, compute: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        """`compute()` in forward, and those same tensors when backward recomputes. No gradient flows through them."""
+        """Returns `compute()` in forward, and those same tensors when backward recomputes. They have no gradient."""
         if name not in self.remembered:
             with torch.no_grad():  # or forward would save tensors that the recompute does not
                 self.remembered[name] = tuple(t.detach() for t in compute())
         return self.remembered[name]
 
     def note(self, name: str, values: Tensor) -> None:
-        """A statistic: the sum of `values` (B, T, ...) over the real tokens."""
-        if self.real is not None:
-            self.statistics[name] = self._masked(values).sum((0, 1))
+        """Notes a statistic for a penalty: the sum of `values` (B, T, ...) over the tokens that are not padding."""
+        if self.mask is not None:
+            self.statistics[name] = self.without_padding(values).sum((0, 1))
 
-    def _masked(self, values: Tensor) -> Tensor:
-        real: Any = self.real
-        return values * real.float().view(*real.shape, *[1] * (values.ndim - 2))
+    def without_padding(self, values: Tensor) -> Tensor:
+        mask: Any = self.mask
+        return values * mask.float().view(*mask.shape, *[1] * (values.ndim - 2))
 
     def give(self, name: str, values: Tensor) -> None:
-        """A side tensor (B, T, ...), which the later units that take it find among their weights."""
+        """Gives a side tensor (B, T, ...), which the later units that take it find among their weights."""
         self.given[name] = values
 
-    def across(
-        self, prepare: Callable[..., tuple[Tensor, ...]], mix: Callable[..., Tensor], w: Any, x: Tensor
-    ) -> Tensor:
-        """Work across the tokens, after work on each alone. A long row runs in tiles everywhere but in `mix`."""
+    def across(self, prepare: Callable[..., tuple[Tensor, ...]], mix: Mix, w: Any, x: Tensor) -> Tensor:
+        """Runs `prepare` on each token alone, and then `mix` across the tokens. Only `mix` is never cut into tiles."""
         return mix(w, prepare(w, x, self), self)
 
+    def cuts(self, x: Tensor, tile: int) -> Cuts:
+        return Cuts(range(0, x.size(1), max(1, tile // x.size(0))))
+
     def randn_like(self, name: str, like: Tensor) -> Tensor:
-        """Noise for a weight: under one name, it is the same in every tile and micro-batch of a training step."""
+        """Draws noise for a weight. Under one name, it is the same in every tile and micro-batch of a step."""
         return _noise(self.seed, name, like.detach())
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Tokens:
-    """Each is (R rows, T positions), and 0 where there is no target. Of pairs, chosen and rejected rows alternate."""
+    """Each field is (sequences, positions), and 0 where there is no target. In pairs, chosen and rejected alternate."""
 
     losses: Tensor  # the cross-entropy of each target
     trained: Tensor  # 1 for a target
@@ -42,8 +42,8 @@ def objective(pairs: bool = False, reference: bool = False) -> Callable:
 
 
 @objective(pairs=True, reference=True)
-def dpo(t: Tokens, s: Any) -> tuple[Tensor, dict[str, Tensor]]:
-    rewards = s.dpo_beta * (t.reference - t.losses).sum(1)
+def dpo(tokens: Tokens, settings: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    rewards = settings.dpo_beta * (tokens.reference - tokens.losses).sum(1)
     chosen, rejected = rewards[0::2], rewards[1::2]
     margin = chosen - rejected
     figures = {

@@ -1,15 +1,17 @@
-"""A frozen tensor in the form that it was published in, MXFP4 or FP8, and its decoding on the device."""
+"""Decodes tensors that were published in MXFP4 or FP8: on the device if they stay packed, and else as they load."""
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-CODES, SCALES = ".codes", ".scales"  # after a tensor's name: the two runs of bytes that hold it
-_AT_ONCE = 1 << 22  # elements that an eager decoding has in hand
-SCRATCH = 20 * _AT_ONCE  # and their bytes
+from common.errors import Refusal
+
+CODES, SCALES = ".codes", ".scales"  # these follow a packed tensor's name, for the two arrays of bytes that hold it
+_BAND = 1 << 22  # elements that an eager decoding works on at a time
+SCRATCH = 20 * _BAND  # the bytes that it holds for them
 
 _FP4 = torch.tensor([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 TABLES = {  # what each of the 256 bytes stands for
@@ -20,7 +22,7 @@ TABLES = {  # what each of the 256 bytes stands for
 
 
 class Packing(NamedTuple):
-    """Matrices of codes, with a scale for each tile. MXFP4's scales are bytes, and FP8's are held in fp32."""
+    """Describes matrices of codes, with a scale for each tile. MXFP4's scales are bytes, and FP8's are held in fp32."""
 
     method: str  # mxfp4 or fp8
     matrices: tuple[int, int, int]  # how many, and their height and width in the files
@@ -38,49 +40,68 @@ class Packing(NamedTuple):
             return {name + CODES: (codes // 2,), name + SCALES: (scales,)}
         return {name + CODES: (codes,), name + SCALES: (4 * scales,)}
 
-    def arranged(self, place: Tensor) -> tuple[Tensor, Tensor]:
-        """Two views of `place`, which has the model's shape: as the files have the matrices, and as the model has.
+    def views(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
+        """Views `buffer`, which has the model's shape, as the files have the matrices and as the model has them.
 
-        A GPU's products take either order, so there the values stay in the files' order, and decoding is one sweep.
+        A GPU's matmuls take either order, so there the values stay in the files' order, and decoding is one sweep.
         """
         if not self.transposed:
-            return place.view(self.matrices), place
-        if place.is_cuda:
-            return place.view(self.matrices), place.view(self.matrices).mT
-        return place.mT, place
+            return buffer.view(self.matrices), buffer
+        if buffer.is_cuda:
+            return buffer.view(self.matrices), buffer.view(self.matrices).mT
+        return buffer.mT, buffer
 
     def operands(self, codes: Tensor, scales: Tensor, out: Tensor) -> dict[str, Tensor]:
-        """For `decode`, from the two runs of bytes."""
+        """Shapes the two arrays of bytes for `decode`."""
         scales = scales if self.method == "mxfp4" else scales.view(torch.float32)
         return {"codes": codes.view(*self.matrices[:2], -1), "scales": scales.view(self.tiles), "out": out}
 
 
-def decode(packing: Packing, w: dict[str, Tensor], first_row: int = 0) -> Tensor:
-    """`w` has the operands and the `TABLES`. Compiled, this is one kernel."""
-    out, (tall, wide) = w["out"], packing.tile
-    values = torch.embedding(w[packing.method], w["codes"].int()).flatten(2)
-    scales = w["scales"][:, (first_row + torch.arange(out.size(1), device=out.device)) // tall]
+Packings = frozenset[tuple[str, Packing]]  # by the tensors' full names
+
+
+def check_config(config: Any) -> None:
+    """Refuses a quantization_config that cannot be decoded."""
+    method = config.get("quant_method")
+    if method not in ("mxfp4", "fp8") or config.get("fmt", "e4m3") != "e4m3":
+        found = method if method != "fp8" else f"fp8 with fmt={config['fmt']}"
+        raise Refusal(
+            f"the weights are quantised with {found} (quantization_config), and only mxfp4 and fp8 can be decoded; "
+            "use the model's full-precision release"
+        )
+    tile = config.get("weight_block_size")
+    if tile and not (isinstance(tile, list) and len(tile) == 2 and all(type(n) is int and n > 0 for n in tile)):
+        raise Refusal(f"quantization_config has weight_block_size={tile}, where two sizes are needed")
+
+
+def decode(packing: Packing, tensors: dict[str, Tensor], first_row: int = 0) -> Tensor:
+    """`tensors` has the operands and the `TABLES`. Compiled, this is one kernel."""
+    out = tensors["out"]
+    tall, wide = packing.tile
+    values = torch.embedding(tensors[packing.method], tensors["codes"].int()).flatten(2)
+    scales = tensors["scales"][:, (first_row + torch.arange(out.size(1), device=out.device)) // tall]
     if packing.method == "mxfp4":
-        scales = w["powers"][scales.int()]
+        scales = tensors["powers"][scales.int()]
     return out.copy_(values * scales.repeat_interleave(wide, dim=2)[..., : out.size(2)])
 
 
-def decode_in_bands(packing: Packing, w: dict[str, Tensor]) -> None:
-    """Eagerly each step has a result in fp32, so a few rows go at a time."""
+def decode_in_bands(packing: Packing, tensors: dict[str, Tensor]) -> None:
+    """Each step of an eager decoding has a result in fp32, so it takes a few rows at a time."""
     for matrices, rows in _bands(*packing.matrices):
-        band = {"codes": w["codes"][matrices, rows], "scales": w["scales"][matrices], "out": w["out"][matrices, rows]}
-        decode(packing, w | band, rows.start)
+        band = {name: tensors[name][matrices, rows] for name in ("codes", "out")}
+        decode(packing, tensors | band | {"scales": tensors["scales"][matrices]}, rows.start)
 
 
 def _bands(n: int, height: int, width: int) -> Iterator[tuple[slice, slice]]:
-    together, rows = max(1, _AT_ONCE // (height * width)), max(1, _AT_ONCE // width)
-    for matrix in range(0, n, together):
+    matrices = max(1, _BAND // (height * width))
+    rows = max(1, _BAND // width)
+    for matrix in range(0, n, matrices):
         for row in range(0, height, rows):
-            yield slice(matrix, matrix + together), slice(row, row + rows)
+            yield slice(matrix, matrix + matrices), slice(row, row + rows)
 
 
 def random_bytes(packing: Packing, kind: str, n: int, generator: torch.Generator) -> Tensor:
-    """n bytes of CODES or SCALES for a model with random weights, whose size is then about 0.02."""
+    """Draws n bytes of CODES or SCALES, for a model with random weights of about 0.02."""
     if kind == CODES:
         codes = torch.randint(256, (n,), generator=generator, dtype=torch.uint8)
         return codes if packing.method == "mxfp4" else codes & 0b10111111  # below 2, and so never NaN

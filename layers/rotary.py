@@ -16,7 +16,7 @@ from torch import Tensor
 def table(
     positions: Tensor, size: int, theta: float, kind: str, scaling: tuple[float, ...], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The cosines and sines for `size` channels: (1, T) -> (1, T, 1, size/2) twice."""
+    """Returns the cosines and sines for `size` channels: (1, T) -> (1, T, 1, size/2) twice."""
     pairs = torch.arange(size // 2, device=positions.device).float()
     frequency = 1.0 / theta ** (2 * pairs / size)
     amplitude = 1.0
@@ -35,7 +35,7 @@ def table(
 
 @torch.library.custom_op("nanomega::cos_and_sin", mutates_args=())
 def _cos_and_sin(angles: Tensor, amplitude: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """An operator of its own, which the compiler cannot look into. It would work both out anew for every head."""
+    """This is an operator, which the compiler cannot look into. It would work both out anew for every head."""
     return (amplitude * angles.cos()).to(dtype), (amplitude * angles.sin()).to(dtype)
 
 

@@ -1,155 +1,159 @@
-"""The one predictor of a step's time: each job's duration from a card's rates, in the order of the engine's schedule.
-
-The schedule is stream.py's, with a clock for each lane in place of its thread. A test holds the two together.
-"""
+"""Predicts how long a step takes, from the units' costs and a card's rates. Nothing here is measured on a GPU."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable
-from itertools import cycle
-from typing import TYPE_CHECKING
 
-from common.cards import Card
-from engine.batch import RING
+import numpy as np
+
+from common.cards import CARDS, Card, Rates
+from engine import grouping
 from engine.device import Span
-from layers import kernels
-from layers.unit import Unit, lowest_trained
-from plan import rates
-from plan.memory import Needs
+from layers.costs import Costs, Load
+from layers.kernels import CUDNN_FROM_LENGTH
+from layers.measure import costs_of
+from layers.unit import Unit, size
+from plan.memory import Plan
+from plan.schedule import Schedule
 
-if TYPE_CHECKING:
-    from plan.fit import Plan
-
-Durations = Callable[[str, int], float]  # the seconds of a job on the unit at that place
-_HALF_RATE = {"flash": 256, "cudnn": 900}  # the length of row at which a kernel reaches half its rate
-_PADDED_CUDNN = 0.8  # of cuDNN's rate, what is left after padding and copying rows of varied length
-
-
-def attention_share(card: Card, needs: Needs) -> float:
-    """Attention's rate over that of the matrix products, with each micro-batch counted by its work."""
-    work = time = 0.0
-    for rows, length in needs._micro_batch_shapes:
-        if card.cudnn and (not needs.ragged or length >= kernels._CUDNN_FROM):
-            share = card.cudnn * length / (length + _HALF_RATE["cudnn"]) * (_PADDED_CUDNN if needs.ragged else 1)
-        else:
-            share = card.flash * length / (length + _HALF_RATE["flash"])
-        work += rows * length**2
-        time += rows * length**2 / share
-    return work / time
+ADAM_BYTES = 26  # of host memory traffic for each parameter
+_DISK_BYTES = 20  # read and written for each parameter whose state is on disk
+_SUM_BYTES = 8  # an fp32 sum is read and written in every call of backward
+_UNFUSED_BYTES = 4  # and so is the gradient, if it comes from a kept graph or from a grouped GEMM
+_LAUNCH_SECONDS = 5e-6  # for a kernel that is too small to fill the GPU
+_ATTENTION_BACKWARD = 3.1  # times its forward: 2.5 times the FLOP, at four fifths of the speed
+_HALF_SPEED_LENGTH = {"flash": 256, "cudnn": 900}  # at this sequence length, a kernel reaches half its speed
+_PADDED_CUDNN = 0.8  # this much of cuDNN's speed is left after padding and copying sequences of varied length
+_SAMPLED_STEPS = 8  # of conversations
 
 
-def decoding_bytes(unit: Unit) -> int:
-    """What each visit reads and writes in the device's memory, to decode the unit's packed tensors."""
-    return sum(rates.size(p.byte_shapes(name)) + 2 * math.prod(p.matrices) for name, p in unit.packed.items())
-
-
-def _head_forward(needs: Needs, card: Card) -> float:
-    head = needs.units[-1].costs(needs.typical_load()[0])
-    return head.products / card.rates.tflops / 1e12 + head.forward_traffic / card.rates.device_gbs / 1e9
-
-
-def forward_pass(needs: Needs, plan: "Plan", card: Card, share_of_a_step: float = 1.0) -> float:
-    """The seconds of a pass with no backward, over so many tokens."""
-    seconds, last = durations(needs, plan, card), len(needs.units) - 1
-    computing = [seconds("forward", i) for i in range(last)]
-    computing.append(_head_forward(needs, card) * needs.typical_load()[1] / needs.ranks.size)
-    uploads = [seconds("weights", i) for i in range(last + 1)]
-    return uploads[0] + sum(max(share_of_a_step * a, b) for a, b in zip(computing, [*uploads[1:], 0]))
-
-
-def durations(needs: Needs, plan: "Plan", card: Card) -> Durations:
-    units, ranks = needs.units, needs.ranks
-    load, micro_batches = needs.typical_load()
-    share = attention_share(card, needs)
-    forward, backward = rates.compute_seconds(units, load, card.rates, plan.chunk, plan.keep, plan.roomy, share)
-    backward[0] += needs._weighs * _head_forward(needs, card)
-
-    def of_job(job: str, i: int) -> float:
-        """Ranks share the work, and those of one host its memory."""
-        if job in ("forward", "backward"):
-            once = forward[i] if job == "forward" else backward[len(units) - 1 - i]
-            return decoding_bytes(units[i]) / card.rates.device_gbs / 1e9 + once * micro_batches / ranks.size
-        if job == "update":
-            return rates.adam_seconds(needs.trained[units[i].name], units[i].name in needs.on_disk, card.rates)
-        if job == "inputs":
-            return rates.link_seconds(plan.spill_size, card.rates)
-        moved = needs._passing(units[i].name, plan.stay) / 2 if job == "weights" else rates.size(units[i].trained)
-        return rates.link_seconds(moved / ranks.size, card.rates)
-
-    return of_job
-
-
-class Schedule:
-    """`now` is when compute can go on. A job on another lane starts no sooner than it was submitted."""
-
-    def __init__(self, units: list[Unit], seconds: Durations, spill: int, defers: bool) -> None:
-        self.now = 0.0
-        self.spans: list[Span] = []
-        self._units, self._seconds, self._defers = units, seconds, defers
-        self._lowest = lowest_trained(units)
-        self._spilled = range(max(1, self._lowest), max(1, self._lowest) + spill)
-        self._free: defaultdict[object, float] = defaultdict(float)  # when each lane, buffer and unit's state is
-        self._sums, self._on_host = cycle(range(2)), cycle(range(RING))
-
-    def steady_step(self) -> float:
-        """Its seconds. The first steps fill the pipeline."""
-        for _ in range(3):
-            self.spans, started = [], self.now
-            self._step()
-        return self.now - started
-
-    def _run(self, lane: str, job: str, i: int, *after: float) -> float:
-        start = max(self.now, self._free[lane], *after)
-        end = self._free[lane] = start + self._seconds(job, i)
-        self.spans.append(Span(lane, job, self._units[i].name, start, end))
-        return end
-
-    def _upload(self, i: int) -> float:
-        return self._run("upload", "weights", i, self._free["state", self._units[i].name])
-
-    def _fetch(self, i: int) -> float:
-        return self._run("upload", "inputs", i) if i in self._spilled else 0
-
-    def _step(self) -> None:
-        last = len(self._units) - 1
-        arriving, leaving = self._upload(0), 0.0
-        for i in range(last):
-            filled, arriving = arriving, self._upload(i + 1)
-            self.now = max(self._run("compute", "forward", i, filled), leaving)
-            if i in self._spilled:
-                leaving = self._run("download", "inputs", i)
-        self.now = max(self.now, leaving)
-        self._backward(last, arriving, returning=self._fetch(last - 1))
-
-    def _backward(self, last: int, arriving: float, returning: float) -> None:
-        names = [unit.name for unit in self._units]
-        deferred, norm_known = [], 0.0
-        for i in range(last, self._lowest - 1, -1):
-            filled, arriving = arriving, self._upload(i - 1) if i > self._lowest else 0
-            self.now = max(self.now, filled)
-            if i < last:
-                self.now = max(self.now, returning)
-                returning = self._fetch(i - 1)
-            trains, tied = bool(self._units[i].trained), names.count(names[i]) > 1
-            sums = "sums", next(self._sums) if trains and not tied else names[i]
-            self.now = self._run("compute", "backward", i, self._free[sums])
-            if not trains or names[i] in names[:i]:
-                continue
-            norm_known = max(self.now, self._free["download"])
-            on_host = "gradient", names[i] if self._defers else next(self._on_host)
-            self._free[sums] = self._run("download", "gradient", i, self._free[on_host])
-            deferred.append((i, on_host, self._free[sums]))
-            if not self._defers:
-                self._update(*deferred.pop())
-        self.now = max(self.now, norm_known)
-        for update in reversed(deferred):
-            self._update(*update)
-
-    def _update(self, i: int, on_host: object, arrived: float) -> None:
-        self._free[on_host] = self._free["state", self._units[i].name] = self._run("adam", "update", i, arrived)
-
-
-def step(needs: Needs, plan: "Plan", card: Card) -> tuple[float, list[Span]]:
-    """The seconds of a step in the steady state, and its spans."""
-    schedule = Schedule(needs.units, durations(needs, plan, card), plan.spill, needs.s.keeps_gradients)
+def step(plan: Plan) -> tuple[float, list[Span]]:
+    """Returns the seconds of a training step in the steady state, and its spans."""
+    schedule = Schedule(plan.work.units, JobSeconds(plan), plan.placement, plan.work.clip.defers_updates)
     return schedule.steady_step(), schedule.spans
+
+
+def forward_pass(plan: Plan, fraction: float = 1.0) -> float:
+    """Returns the seconds of a pass with no backward, over that fraction of a step's tokens."""
+    job = JobSeconds(plan)
+    last = len(plan.work.units) - 1
+    computing = [job("forward", i) for i in range(last)] + [job.head_forward * job.micro_batches]
+    uploads = [job("weights", i) for i in range(last + 1)]
+    return uploads[0] + sum(max(fraction * a, b) for a, b in zip(computing, [*uploads[1:], 0]))
+
+
+def seconds(plan: Plan) -> float:
+    return step(plan)[0] if plan.work.trains else forward_pass(plan)
+
+
+class JobSeconds:
+    """Gives the duration of each job in the schedule. An unknown GPU is taken for an H100."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        card = plan.machine.card or CARDS["H100"]
+        self._rates: Rates = card.rates
+        shapes = _micro_batch_shapes(plan)
+        self._attention_speed = _attention_speed(card, shapes, plan.work.variable_length)
+        self._load, micro_batches = _typical_load(plan, shapes)
+        self.micro_batches = micro_batches / plan.machine.ranks.size
+        self._costs = costs_of(plan.work.units, self._load)
+        self._uploads = plan.sizes.uploads(plan.placement.resident)
+        head = self._costs[-1]
+        self.head_forward = (
+            head.matmul_flop / card.rates.tflops / 1e3 + head.forward_traffic / card.rates.device_gbs
+        ) / 1e9
+
+    def __call__(self, job: str, i: int) -> float:
+        plan, rates = self._plan, self._rates
+        unit = plan.work.units[i]
+        if job in ("forward", "backward"):
+            once = self._forward(unit, self._costs[i]) if job == "forward" else self._backward(unit, self._costs[i], i)
+            return _decoding_bytes(unit) / rates.device_gbs / 1e9 + once * self.micro_batches
+        if job == "update":  # the ranks on one host share its memory
+            disk = _DISK_BYTES / rates.disk_gbs if unit.name in plan.sizes.on_disk else 0
+            return plan.sizes.on_this_host(plan.sizes.trained[unit.name]) * max(ADAM_BYTES / rates.adam_gbs, disk) / 1e9
+        if job == "inputs":
+            return 2 * plan.placement.spill_size / rates.link_gbs / 1e9
+        moved = self._uploads[unit.name] if job == "weights" else 2 * size(unit.trained)
+        return moved / plan.machine.ranks.size / rates.link_gbs / 1e9
+
+    def _forward(self, unit: Unit, costs: Costs) -> float:
+        gemm_flop = costs.matmul_flop + costs.expert_flop
+        return self._compute(
+            unit, costs, gemm_flop, costs.attention_flop, costs.forward_traffic, costs.forward_launches
+        )
+
+    def _backward(self, unit: Unit, costs: Costs, i: int) -> float:
+        work, placement = self._plan.work, self._plan.placement
+        if unit.role == "head":
+            sums = math.ceil(self._load.tokens / placement.chunk) * _SUM_BYTES * size(unit.trained)
+            both_ways = self._compute(unit, costs, costs.model_flop, 0, costs.backward_traffic + sums, 0)
+            return both_ways + self.head_forward if work.weighted_loss else both_ways
+        forward_flop = costs.matmul_flop + costs.expert_flop
+        gemm_flop = 2 * forward_flop + costs.repeated_flop - costs.skipped_flop
+        attention_flop = _ATTENTION_BACKWARD * costs.attention_flop
+        kept = i >= len(work.units) - 1 - placement.keep
+        if not kept:
+            gemm_flop += forward_flop - costs.last_matmul_flop
+            attention_flop += 0 if placement.cache_attention and costs.cached_attention else costs.attention_flop
+        unfused = _UNFUSED_BYTES * (kept + bool(costs.expert_flop))
+        traffic = costs.backward_traffic + (_SUM_BYTES + unfused) * size(unit.trained)
+        return self._compute(unit, costs, gemm_flop, attention_flop, traffic, costs.backward_launches)
+
+    def _compute(
+        self, unit: Unit, costs: Costs, gemm_flop: float, attention_flop: float, traffic: float, launches: int
+    ) -> float:
+        """`gemm_flop` are of matmuls and grouped GEMMs, in the proportion that forward has them."""
+        rates = self._rates
+        passes = gemm_flop / (costs.matmul_flop + costs.expert_flop or 1)
+        dense = (passes * costs.matmul_flop + attention_flop / self._attention_speed) / rates.tflops / 1e12
+        # An expert may have too few tokens for its matmuls to hide the reading of its weights. The two overlap in part.
+        reading = passes * self._load.itemsize * size(unit.shapes) / rates.device_gbs / 1e9 if costs.expert_flop else 0
+        experts = math.hypot(passes * costs.expert_flop / rates.expert_tflops / 1e12, reading)
+        return dense + experts + traffic / rates.device_gbs / 1e9 + launches * _LAUNCH_SECONDS
+
+
+def _decoding_bytes(unit: Unit) -> int:
+    """Each visit reads and writes this much GPU memory, to decode the unit's packed tensors."""
+    return sum(
+        size(packing.byte_shapes(name)) + 2 * math.prod(packing.matrices) for name, packing in unit.packed.items()
+    )
+
+
+def _micro_batch_shapes(plan: Plan) -> list[tuple[int, int]]:
+    """Returns the one (B, T) that documents make, or all of them in a few steps of conversations."""
+    work = plan.work
+    if work.lengths is None:
+        return [plan.sizes.largest_shape]
+    multiple, overhead = work.padding
+    generator = np.random.default_rng(0)
+    shapes = []
+    for _ in range(_SAMPLED_STEPS):
+        drawn = generator.choice(work.lengths, max(1, round(work.typical_tokens / work.lengths.mean())))
+        drawn = np.ceil(drawn * work.typical_tokens / drawn.sum())  # so that luck does not size the step
+        lengths = sorted((grouping.padded_length(int(n), multiple) for n in drawn), reverse=True)
+        most_tokens = work.batch_size * grouping.padded_length(work.block_size, multiple)
+        shapes += grouping.shapes(lengths, grouping.group_sizes(lengths, most_tokens, overhead))
+    return shapes
+
+
+def _typical_load(plan: Plan, shapes: list[tuple[int, int]]) -> tuple[Load, float]:
+    """Returns a typical micro-batch, and how many of them a step has."""
+    load = plan.sizes.load
+    if plan.work.lengths is None:
+        return load, plan.work.typical_tokens / load.tokens
+    B, T = np.array(shapes, float).T
+    length = (B * T**2).sum() / (B * T).sum()  # of a typical token's sequence
+    return load._replace(tokens=round((B * T).mean()), length=round(length)), len(shapes) / _SAMPLED_STEPS
+
+
+def _attention_speed(card: Card, shapes: list[tuple[int, int]], variable_length: bool) -> float:
+    """Returns attention's speed as a fraction of the matmuls', with each micro-batch counted by its work."""
+    work = time = 0.0
+    for B, T in shapes:
+        if card.cudnn and (not variable_length or T >= CUDNN_FROM_LENGTH):
+            speed = card.cudnn * T / (T + _HALF_SPEED_LENGTH["cudnn"]) * (_PADDED_CUDNN if variable_length else 1)
+        else:
+            speed = card.flash * T / (T + _HALF_SPEED_LENGTH["flash"])
+        work += B * T**2
+        time += B * T**2 / speed
+    return work / time

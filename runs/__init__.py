@@ -1,1 +1,1 @@
-"""What makes a run outlive its process: its folder, its health, and what resuming has to check."""
+"""One run: starting it, resuming it, saving it, and reporting on it."""

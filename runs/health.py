@@ -1,7 +1,7 @@
 """Whether a run has gone bad, and so must not replace its checkpoint.
 
-The step after a save measures that checkpoint's loss on some training rows. A run has gone bad if it now does far
-worse on those very rows. Noise between batches cannot cause that, and overfitting does the opposite.
+The step after a save measures that checkpoint's loss on some training examples. A run has gone bad if it now does far
+worse on those very examples. Noise between batches cannot cause that, and overfitting does the opposite.
 It takes a forward pass, so it is asked only when there is a reason to doubt.
 
 A run has also gone bad if its weights have exploded. The loss may hide that: norms that overflow give even odds.
@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runs.run import Run, rows_in_step
+from runs.length import examples_in_step
+from runs.run import Run
 
 _MARGIN = 1.5  # nats: 4.5 times the perplexity
 _GROWTH = 1000  # of the weights' mean size, between two checkpoints
@@ -21,10 +22,12 @@ _LEAST_SIZE = 0.02  # that of new weights, which tensors that start at zero may 
 _SAMPLED = 4099  # weights of each unit; a prime, so that they fall in many columns
 
 
-class _Yardstick(NamedTuple):
+class _ReferenceLoss(NamedTuple):
+    """Checkpoints store these fields in this order, under the key "yardstick"."""
+
     loss: float
-    first_row: int = 0
-    rows: int = 0
+    first_example: int = 0
+    examples: int = 0
     seed: int = 0
 
 
@@ -32,18 +35,19 @@ class Health:
     def __init__(self, run: Run) -> None:
         self._run = run
         saved = run.record.get("health", {})  # a restart forgets nothing
-        # The lowest, so that a slow decline cannot pass a save at a time.
-        self._yardstick = _Yardstick(*saved.get("yardstick", [math.inf, run.progress.rows, 0, run.s.seed]))
+        # It is the lowest so far, so that a slow decline cannot pass a save at a time.
+        self._reference = _ReferenceLoss(*saved.get("yardstick", [math.inf, run.progress.rows, 0, run.settings.seed]))
         self._lr = saved.get("lr", 0.0)
         self._at_a_checkpoint = True
         self._doubt = False
         self._size = self._size_of_weights()
 
-    def stepped(self, row: dict, first_row: int) -> None:
+    def stepped(self, row: dict, first_example: int) -> None:
         run = self._run
-        if self._at_a_checkpoint and row["loss"] < self._yardstick.loss:
-            self._yardstick = _Yardstick(row["loss"], first_row, rows_in_step(run.s, run.train, first_row), run.s.seed)
-        # A step's loss comes before its update, so it says nothing about a rate that has only just jumped.
+        if self._at_a_checkpoint and row["loss"] < self._reference.loss:
+            examples = examples_in_step(run.settings, run.train, first_example)
+            self._reference = _ReferenceLoss(row["loss"], first_example, examples, run.settings.seed)
+        # A step's loss comes before its update, so it says nothing about a learning rate that has only just jumped.
         self._doubt = self._too_high(row["loss"]) or row["lr"] > 2 * self._lr
         self._at_a_checkpoint = False
         self._lr = row["lr"]
@@ -51,16 +55,16 @@ class Health:
     def evaluated(self, val_loss: float) -> None:
         self._doubt |= self._too_high(val_loss)
 
-    def _recorded(self) -> dict[str, Any]:
-        """For the next checkpoint."""
-        return {"yardstick": self._yardstick, "lr": self._lr} if self._yardstick.rows else {}
+    def record(self) -> dict[str, Any]:
+        """Returns what the next checkpoint keeps of this."""
+        return {"yardstick": self._reference, "lr": self._lr} if self._reference.examples else {}
 
     def saved(self) -> None:
         self._at_a_checkpoint = True
         self._size = self._size_of_weights()
 
     def fault(self, doubt: bool = False) -> str | None:
-        """What is wrong with the weights now. `doubt` is one more reason to look. Every rank must call this."""
+        """Says what is wrong with the weights now. `doubt` is one more reason to look. Every rank must call this."""
         if self._at_a_checkpoint:
             return None
         size = self._size_of_weights()
@@ -68,11 +72,11 @@ class Health:
             return f"the mean size of its weights has gone from {self._size:.2g} to {size:.2g}"
         if not (self._doubt or doubt):
             return None
-        run, then = self._run, self._yardstick
-        now = run.mean_loss(run.train, then.first_row, then.rows or 1, then.seed)
+        then = self._reference
+        now = self._run.evaluate(self._run.train, then.first_example, then.examples or 1, then.seed)["loss"]
         if not self._too_high(now):
             return None
-        return f"its loss on the same training rows has gone from {then.loss:.3g} to {now:.3g}"
+        return f"its loss on the same training examples has gone from {then.loss:.3g} to {now:.3g}"
 
     def _size_of_weights(self) -> float:
         engine = self._run.engine
@@ -83,4 +87,4 @@ class Health:
         return statistics.fmean(engine.device.ranks.agree(torch.cat(samples).double().abs().mean().item()))
 
     def _too_high(self, loss: float) -> bool:
-        return not loss < self._yardstick.loss + _MARGIN  # true of NaN too
+        return not loss < self._reference.loss + _MARGIN  # true of NaN too

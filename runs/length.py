@@ -1,9 +1,9 @@
-"""What a run will go through, counted before it starts: its steps and tokens, and what block_size cuts off."""
+"""Counts a run's steps, examples and tokens. An example is a sequence, or a pair of them."""
 
 import contextlib
 import itertools
-from dataclasses import replace
-from typing import NamedTuple
+import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,46 +11,67 @@ from checkpoint.outdir import Progress
 from common.errors import Refusal
 from configure.settings import Settings
 from data import loader
-from runs import resume
-from runs.run import rows_in_epochs
+from data.loader import Split
+from plan.describe import RunLength
 
-_MOST_ROWS, _MOST_EPOCHS = 10**7, 1000  # that are counted; the rest of a longer run is estimated from them
+if TYPE_CHECKING:
+    from runs.source import Source
 
-
-class Outlook(NamedTuple):
-    steps: int  # of the whole run
-    done: int
-    tokens: int  # in those that are still to come
-    epochs: float
-    different_tokens: int  # in the rows that it will visit, those of an evaluation too
-    truncation: str
+_MOST_EXAMPLES, _MOST_EPOCHS = 10**7, 1000  # the plan counts this many, and estimates the rest of a longer run
+_MOST_FOR_EPOCHS = 10**9
 
 
-def outlook(s: Settings, vocab_size: int, progress: Progress) -> Outlook | None:
-    """None without the data. A fault in that is named later, as memory is checked first."""
-    if loader.find(s.dataset):
+def _examples_in_epochs(epochs: float, data: Split) -> int:
+    return math.ceil(round(epochs * len(data), 9))
+
+
+def examples_in_step(settings: Settings, data: Split, first: int) -> int:
+    if not settings.step_tokens:
+        return settings.examples
+    fitting = next(data.step_sizes(first, settings.step_tokens, settings.seed))
+    left = _examples_in_epochs(settings.epochs, data) - first if settings.epochs else 0
+    return min(fitting, left) if left > 0 else fitting  # the last step ends with the last epoch
+
+
+def steps_for_epochs(settings: Settings, train: Split | None, progress: Progress) -> int:
+    """Returns the run's length. The steps so far may have had another size, so it goes by examples."""
+    if train is None:
+        return 0
+    left = max(0, _examples_in_epochs(settings.epochs or 0, train) - progress.rows)
+    if not (settings.step_tokens and train.variable_length):
+        return progress.iter + math.ceil(left / settings.examples)
+    if left > _MOST_FOR_EPOCHS:
+        raise Refusal(f"epochs={settings.epochs:g} is {left:,} conversations, too many to count; give max_iters")
+    taken = itertools.accumulate(train.step_sizes(progress.rows, settings.step_tokens, settings.seed), initial=0)
+    return progress.iter + next(steps for steps, examples in enumerate(taken) if examples >= left)
+
+
+def count(source: "Source", progress: Progress) -> RunLength | None:
+    """Returns None without the data. A fault in that is named later, as memory is checked first."""
+    settings = source.settings
+    if loader.find(settings.dataset):
         with contextlib.suppress(Refusal, OSError):
-            return _count(s, loader.Dataset(s.dataset).split("train", s.block_size, vocab_size), progress)
+            train = loader.Dataset(settings.dataset).split("train", settings.block_size, source.work.model.vocab_size)
+            return _count(settings, train, progress)
     return None
 
 
-def _count(s: Settings, train: loader.Split, progress: Progress) -> Outlook:
-    if s.epochs is not None:
-        s = replace(s, max_iters=resume.steps_for_epochs(s, s.epochs, train, progress))
-    steps = max(0, s.max_iters - progress.iter)
-    rows, most = steps * s.rows, min(_MOST_ROWS, _MOST_EPOCHS * len(train))
-    if s.step_tokens and train.ragged:
-        sizes = itertools.islice(train.step_sizes(progress.rows, s.step_tokens, s.seed), steps)
+def _count(settings: Settings, train: Split, progress: Progress) -> RunLength:
+    all_steps = settings.max_iters if settings.epochs is None else steps_for_epochs(settings, train, progress)
+    steps = max(0, all_steps - progress.iter)
+    most = min(_MOST_EXAMPLES, _MOST_EPOCHS * len(train))
+    examples = steps * settings.examples
+    if settings.step_tokens and settings.epochs is not None:
+        examples = max(0, _examples_in_epochs(settings.epochs, train) - progress.rows)
+    elif settings.step_tokens and train.variable_length:
+        sizes = itertools.islice(train.step_sizes(progress.rows, settings.step_tokens, settings.seed), steps)
         for counted_steps, taken in enumerate(itertools.accumulate(sizes), 1):
-            rows = taken * steps // counted_steps
+            examples = taken * steps // counted_steps
             if taken > most:
                 break
-    if s.step_tokens and s.epochs is not None:
-        rows = max(0, rows_in_epochs(s.epochs, train) - progress.rows)
-    lengths = np.array([s.block_size]) if train.lengths is None else train.lengths
-    counted = min(rows, most) if train.ragged else 0
-    tokens = int(lengths[train._order(progress.rows, counted, s.seed)].sum() + (rows - counted) * lengths.mean())
-    different = min(tokens, len(train) * lengths.mean()) + s.eval_iters * s.batch_size * lengths.mean()
-    return Outlook(
-        s.max_iters, progress.iter, tokens, (progress.rows + rows) / len(train), int(different), train._truncation()
-    )
+    lengths = np.array([settings.block_size]) if train.lengths is None else train.lengths
+    counted = min(examples, most) if train.variable_length else 0
+    tokens = lengths[train.order(progress.rows, counted, settings.seed)].sum() + (examples - counted) * lengths.mean()
+    distinct = min(tokens, len(train) * lengths.mean()) + settings.eval_iters * settings.batch_size * lengths.mean()
+    epochs = (progress.rows + examples) / len(train)
+    return RunLength(all_steps, progress.iter, int(tokens), epochs, int(distinct), train.truncation())

@@ -26,7 +26,7 @@ class Log:
         self._replace(b"")
 
     def rewind(self, progress: Progress) -> None:
-        """Keep the lines up to the checkpoint, since the run will write the rest again."""
+        """Keeps the lines up to the checkpoint, since the run will write the rest again."""
         aside = self._aside(progress.wandb_id)
         kept = []
         for line in (aside if aside.exists() else self._path).read_bytes().splitlines():
@@ -39,7 +39,7 @@ class Log:
         aside.unlink(missing_ok=True)
 
     def move(self, folder: Path) -> None:
-        """Into a new folder, when the old has vanished. The open file still holds the lines."""
+        """Moves the log into a new folder, when the old one has vanished. The open file still holds the lines."""
         self._path = folder / self._path.name
         self._file.seek(0)
         self._replace(self._file.read())

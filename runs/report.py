@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from common.errors import Refusal
+from common.errors import Refusal, say, warn
 from engine.device import Span
 from runs.log import Log
 from runs.run import Run
@@ -29,10 +29,10 @@ def busy_shares(spans: list[Span], seconds: float) -> dict[str, float]:
 def bottleneck(
     busy: dict[str, float], tokens: int, clip_mode: str, most: float = math.inf, on_disk: bool = False
 ) -> str:
-    """In one line: what bounds the step, and the setting that would relieve it. `most` tokens a step would fit."""
+    """Says in one line what bounds the step, and the setting that would relieve it. `most` tokens a step would fit."""
     if busy["compute"] >= 0.9:
         return f"compute is the bottleneck, busy {busy['compute']:.0%} of the step"
-    # A lane's time does not grow with the tokens. It must fit into the part of compute that it runs beside: forward
+    # A lane's time does not grow with the tokens. It must fit into the pass that it runs beside: forward
     # is a quarter to a third, and has half the uploads, and all of Adam under the global clip.
     stretch = {
         "upload": 2,
@@ -44,7 +44,7 @@ def bottleneck(
     start = f"compute is busy {busy['compute']:.0%} of the step"
     if need < 0.5 * busy["compute"] or busy[lane] < (1 - busy["compute"]) / 2:
         return f"{start}, and no lane explains the rest: it is overhead, which a larger batch_size thins out"
-    what = {"adam": "the disk" if on_disk else "Adam", "network": "the network"}.get(lane, "the link")
+    what = {"adam": "the disk" if on_disk else "Adam", "network": "the network"}.get(lane, "PCIe")
     enough = 1024 * math.ceil(tokens * max(need / max(busy["compute"], 1e-3), 1.25) / 1024)
     if enough <= most:
         advice = f"about {enough:,} tokens a step would hide it (raise step_tokens or gradient_accumulation_steps)"
@@ -58,31 +58,34 @@ def bottleneck(
 
 
 class Report:
-    """Only the first rank speaks."""
+    """Only the first rank writes the log."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._silent, s = run, run.engine.device.ranks.rank > 0, run.s
+        settings = run.settings
+        self._run = run
+        self._silent = run.engine.device.ranks.rank > 0
         self._recent: deque[tuple[float, int, float]] = deque(maxlen=20)  # seconds, tokens and FLOP of the last steps
-        self._steps, self._wandb = 0, None
-        plain = self._silent or s.eval_only or not sys.stdout.isatty()
+        self._steps = 0
+        self._wandb = None
+        plain = self._silent or settings.eval_only or not sys.stdout.isatty()
         layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {desc}"
         self._bar = tqdm(
-            total=s.max_iters, initial=run.progress.iter, bar_format=layout, file=sys.stdout, disable=plain
+            total=settings.max_iters, initial=run.progress.iter, bar_format=layout, file=sys.stdout, disable=plain
         )
         if not self._silent:
-            self._wandb = self._start_wandb() if s.wandb_log else None
+            self._wandb = self._start_wandb() if settings.wandb_log else None
             self._log = self._open_log()
-        if run.resumed and s.eval_only:
-            self.say(f"evaluating {run.out.latest} at step {run.progress.iter}")
+        if run.resumed and settings.eval_only:
+            say(f"evaluating {run.out.latest} at step {run.progress.iter}")
         elif run.resumed:
             nothing_left = "; the run is complete, so raise max_iters or epochs to train on" if run.finished else ""
-            self.say(f"resuming from {run.out.latest} at step {run.progress.iter}{nothing_left}")
+            say(f"resuming from {run.out.latest} at step {run.progress.iter}{nothing_left}")
         self._step_ended = time.perf_counter()
 
     def _open_log(self) -> Log:
         run = self._run
-        if run.s.eval_only:  # a run's log holds only the run
-            return Log(run.out.path, "evaluations.jsonl" if run.out._has_a_run() else "log.jsonl")
+        if run.settings.eval_only:  # a run's log holds only the run
+            return Log(run.out.path, "evaluations.jsonl" if run.out.has_a_run() else "log.jsonl")
         log = Log(run.out.path)
         if run.resumed:
             log.rewind(run.progress)
@@ -93,20 +96,21 @@ class Report:
     def _start_wandb(self) -> Any:
         import wandb
 
-        s = self._run.s
+        settings = self._run.settings
         try:
-            run_id, config = self._run.progress.wandb_id, asdict(s)
+            run_id = self._run.progress.wandb_id
             run = wandb.init(
-                project=s.wandb_project, name=s.wandb_run_name, id=run_id, resume="allow", dir=s.out_dir, config=config
+                project=settings.wandb_project,
+                name=settings.wandb_run_name,
+                id=run_id,
+                resume="allow",
+                dir=settings.out_dir,
+                config=asdict(settings),
             )
         except wandb.Error as error:
             raise Refusal(f"wandb did not start: {error} (run `wandb login`, or set WANDB_MODE=offline)") from None
         run.define_metric("*", step_metric="iter")  # wandb's own step only rises, so it would drop replayed steps
         return run
-
-    def say(self, text: str, warning: bool = False) -> None:
-        if not self._silent:
-            tqdm.write(f"warning: {text}" if warning else text, sys.stderr if warning else sys.stdout)
 
     def record(self, **row: Any) -> None:
         if not self._silent:
@@ -117,7 +121,7 @@ class Report:
                     self._wandb.log(row)
 
     def sync(self) -> None:
-        """Before a checkpoint: the lines that it will keep must outlive a power cut too."""
+        """Comes before a checkpoint, as the lines that it will keep must outlive a power cut too."""
         if not self._silent:
             with self._warning_of("log.jsonl could not be written"):
                 self._log.sync()
@@ -137,54 +141,61 @@ class Report:
         try:
             yield
         except kind as error:
-            self.say(f"{failure}: {error}", warning=True)
+            warn(f"{failure}: {error}")
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Time that does not count towards the next step."""
+        """The time within does not count towards the next step."""
         started = time.perf_counter()
         yield
         self._step_ended += time.perf_counter() - started
 
     def evaluation(self, val_loss: float, **more: float) -> None:
-        s = self._run.s
-        of_what = {"init_from": s.init_from, "dataset": s.dataset} if s.eval_only and self._run.out._has_a_run() else {}
+        settings = self._run.settings
+        of_what = (
+            {"init_from": settings.init_from, "dataset": settings.dataset}
+            if settings.eval_only and self._run.out.has_a_run()
+            else {}
+        )
         self.record(iter=self._run.progress.iter, val_loss=val_loss, **more, **of_what)
         others = "".join(f", {name} {value:.4f}" for name, value in more.items())
-        self.say(f"step {self._run.progress.iter}: validation loss {val_loss:.4f}{others}")
+        say(f"step {self._run.progress.iter}: validation loss {val_loss:.4f}{others}")
 
     def step(self, flops: float, **row: Any) -> None:
-        s, skipped = self._run.s, not math.isfinite(row["grad_norm"])
-        started, self._step_ended = self._step_ended, time.perf_counter()
+        settings = self._run.settings
+        skipped = not math.isfinite(row["grad_norm"])
+        started = self._step_ended
+        self._step_ended = time.perf_counter()
         row.setdefault("seconds", self._step_ended - started)
         self.record(**row, **({"skipped": True} if skipped else {}))
         if skipped:
-            self.say(f"step {row['iter']}: a non-finite loss or gradient was skipped", warning=True)
+            warn(f"step {row['iter']}: a non-finite loss or gradient was skipped")
         self._steps += 1
         if self._steps == 2:  # the first step compiled and warmed up
             self._recent.clear()
         self._recent.append((row["seconds"], row["tokens"], flops))
         seconds, tokens, flops = (sum(column) for column in zip(*self._recent))
-        left = tqdm.format_interval((s.max_iters - row["iter"]) * seconds / len(self._recent))
+        left = tqdm.format_interval((settings.max_iters - row["iter"]) * seconds / len(self._recent))
         speed = f"{tokens / seconds:,.0f} tokens/s, {flops / seconds / 1e12:.3g} TFLOP/s"
         text = f"loss {row['loss']:.4f}, {speed}, {left} left"
         text += "".join(f", {name} {value:.3g}" for name, value in self._run.engine.figures.items())
         self._bar.set_description_str(text, refresh=False)
         self._bar.update()
-        if self._bar.disable and (row["iter"] % s.log_interval == 0 or self._steps == 1):
-            self.say(f"step {row['iter']}/{s.max_iters}: {text}")
-        if s.on_gpu or s.state_dir:
+        if self._bar.disable and (row["iter"] % settings.log_interval == 0 or self._steps == 1):
+            say(f"step {row['iter']}/{settings.max_iters}: {text}")
+        if self._run.work.on_gpu or settings.state_dir:
             self._advise(row["tokens"])
 
     def _advise(self, tokens: int) -> None:
-        """Say once if compute is kept waiting."""
-        s, device = self._run.s, self._run.engine.device
+        """Says once if compute is kept waiting."""
+        settings = self._run.settings
+        device = self._run.engine.device
         if self._steps == _PROFILED[0] - 1:
             device.spans = []
         elif self._steps == _PROFILED[-1]:
             seconds = sum(step[0] for step in list(self._recent)[-len(_PROFILED) :])
             if (busy := busy_shares(device.timeline(), seconds))["compute"] < 0.9:
-                self.say(bottleneck(busy, tokens, s.clip_mode, self._run.most_tokens, bool(s.state_dir)))
+                say(bottleneck(busy, tokens, settings.clip_mode, self._run.most_tokens, bool(settings.state_dir)))
 
     def close(self) -> None:
         self._bar.close()

@@ -1,164 +1,141 @@
 """Continues a run as itself: with its own settings, on its own data, from its own place in that data."""
 
-import itertools
-import math
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from checkpoint import folder as checkpoint
+from checkpoint.folder import STATE, Folder, open_folder
+from checkpoint.load import load
 from checkpoint.outdir import Progress
-from common.errors import Refusal, _warn
-from configure.settings import REPLACES, Settings
+from common.errors import Refusal, warn
+from configure.settings import REPLACES, Settings, on_resuming
 from data import loader
-from runs.run import Run, rows_in_epochs
+from runs.datasets import Data
+from runs.run import Run
+from runs.same_run import source_record
 from stream import Engine
 
-_OF_ONE_COMMAND = ("out_dir", "init_from", "overwrite", "dry_run", "eval_only", "machine")
-_FIXED_FOR_A_RUN = (
-    "random_init",
-    "freeze",
-    "lora_rank",
-    "lora_alpha",
-    "lora_targets",
-    "objective",
-    "teacher",
-    "teacher_top_k",
-)
-_FOLLOW_THE_MACHINE = ("device", "dtype", "compile")
-_MOST_COUNTED = 10**9
+if TYPE_CHECKING:
+    from runs.source import Source
 
 
-def own_settings(folder: checkpoint.Folder, given: dict[str, Any]) -> dict[str, Any]:
-    """The settings that a checkpoint recorded, with the `given` ones on top."""
-    folder.check_record()
-    state = folder.state or {}
-    if "settings" not in state:
-        if folder.state:
-            _warn(f"{folder.name} recorded no settings, so all that are not given again are the defaults")
-        return given
-    known = {field.name for field in fields(Settings)}
-    recorded = {name: value for name, value in state["settings"].items() if name in known}
-    data = state.get("data", {})
-    if data.get("folder") and "dataset" not in given:  # its name may mean another folder from here
-        recorded["dataset"] = _own_data(folder, data, recorded["dataset"])
-    recorded |= {REPLACES[name]: None for name in given.keys() & REPLACES}
-    return recorded | given
+def record(source: "Source", data: Data | None) -> dict[str, Any]:
+    """Returns what the run's checkpoints say about it. These keys are stored data."""
+    settings, folder = source.settings, source.folder
+    values = asdict(settings) | {name: source.chosen.get(name) for name in on_resuming("machine")}
+    new: dict[str, Any] = {"settings": {name: values[name] for name in values if name not in on_resuming("command")}}
+    if data and data.train:
+        place = loader.find(settings.dataset)
+        new["data"] = {
+            "folder": place and str(place.resolve()),
+            "out_dir": str(Path(settings.out_dir).expanduser().resolve()),
+            "train": data.train.fingerprint(),
+            "val": data.val and data.val.fingerprint(),
+            "rows": len(data.train),
+        }
+    if folder and source.resumed and not settings.eval_only:
+        old = folder.state or {}
+        # A run's health is judged on certain examples, so it carries on only if those still exist.
+        kept = ["source"] if _differs(old, new, "train", "block_size") else ["source", "health"]
+        new |= {key: old[key] for key in kept if key in old}
+    elif folder and not folder.commit:
+        new["source"] = source_record(folder.path)
+    if source.scorer and data:
+        new["scorer"] = source.scorer
+    if folder and source.work.lora:
+        new["adapter_alpha"] = source.work.lora.alpha
+    return new
 
 
-def _own_data(folder: checkpoint.Folder, data: dict[str, Any], name: str) -> str:
-    if found := loader._find_again(data["folder"], data["train"], folder.path):
-        return str(found)
-    if data.get("out_dir", str(folder.path.parent)) != str(folder.path.parent):
+def _differs(old: dict[str, Any], new: dict[str, Any], split: str, *names: str) -> bool:
+    """Whether two records have other data in that split, or other values for those settings."""
+    same_data = old.get("data", {}).get(split) == new.get("data", {}).get(split)
+    return not same_data or any(old.get("settings", {}).get(name) != new["settings"][name] for name in names)
+
+
+def recorded_settings(checkpoint: Folder) -> dict[str, Any]:
+    recorded = (checkpoint.state or {}).get("settings", {})
+    if unknown := sorted(recorded.keys() - {field.name for field in fields(Settings)}):
         raise Refusal(
-            f"{folder.name} has moved, and the data that it was trained on is neither beside it nor at "
+            f"{checkpoint.name} was saved with the setting {unknown[0]}, which this nanomega does not have. "
+            f"Continue it with the code that saved it, or take its weights into a new run, with "
+            f"--init_from={checkpoint.name} and another out_dir"
+        )
+    return dict(recorded)
+
+
+def settings_to_go_on_with(checkpoint: Folder, recorded: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Puts the `given` settings on top of the recorded ones."""
+    if checkpoint.state and not recorded:
+        warn(f"{checkpoint.name} recorded no settings, so all that are not given again are the defaults")
+    data = (checkpoint.state or {}).get("data", {})
+    if data.get("folder") and "dataset" not in given:  # its name may mean another folder from here
+        recorded = recorded | {"dataset": _own_data(checkpoint, data, recorded["dataset"])}
+    return recorded | {REPLACES[name]: None for name in given.keys() & REPLACES} | given
+
+
+def _own_data(checkpoint: Folder, data: dict[str, Any], name: str) -> str:
+    if found := loader.find_again(data["folder"], data["train"], checkpoint.path):
+        return str(found)
+    out_dir = str(checkpoint.path.parent)
+    if data.get("out_dir", out_dir) != out_dir:
+        raise Refusal(
+            f"{checkpoint.name} has moved, and the data that it was trained on is neither beside it nor at "
             f"{data['folder']}; name that data, or other data to go on with, with --dataset"
         )
     return data["folder"] if loader.find(data["folder"]) else name
 
 
-def record(s: Settings, given: dict[str, Any], train: loader.Split | None, val: loader.Split | None) -> dict[str, Any]:
-    """What a checkpoint says about its run. Defaults that follow the machine stay open."""
-    chosen = asdict(s) | {name: given.get(name) for name in _FOLLOW_THE_MACHINE}
-    settings = {name: value for name, value in chosen.items() if name not in _OF_ONE_COMMAND}
-    if train is None:
-        return {"settings": settings}
-    place = loader.find(s.dataset)
-    data = {
-        "folder": place and str(place.resolve()),
-        "out_dir": str(Path(s.out_dir).expanduser().resolve()),
-        "train": train.fingerprint(),
-        "val": val and val.fingerprint(),
-        "rows": len(train),
-    }
-    return {"settings": settings, "data": data}
-
-
-def _differs(state: dict[str, Any], record: dict[str, Any], split: str, *names: str) -> bool:
-    """Whether a checkpoint had other data in that split, or other values for those settings."""
-    then, now = ([it.get("data", {}).get(split), *map(it.get("settings", {}).get, names)] for it in (state, record))
-    return then != now
-
-
-def _carried_on(state: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
-    """What a resumed run keeps of its record. Its health is judged on certain rows, if those still exist."""
-    same_rows = not _differs(state, record, "train", "block_size")
-    return {name: state[name] for name in ("source", *["health"] * same_rows) if name in state}
-
-
-def _rejudge_best(run: Run, resumed: checkpoint.Folder) -> None:
-    """Losses on other rows do not compare. So where evaluation has changed, the best checkpoint is evaluated again."""
-    if not run.val or not _differs(resumed.state or {}, run.record, "val", "block_size", "batch_size", "eval_iters"):
-        return
-    run.progress.best_val_loss = None
-    if best := run.out._best_of(run.progress.wandb_id):
-        states, ranks = run.engine.states, run.engine.device.ranks
-        checkpoint.Folder(str(best)).load(states, ranks=ranks)
-        run.progress.best_val_loss = run.val_loss(run.val)
-        resumed.load(states, optimizer=run.s.trains, ranks=ranks)
-
-
-def check_same_kind_of_run(s: Settings, folder: checkpoint.Folder, way_out: str) -> None:
-    """Settings that decide what the checkpoint holds cannot change in the middle of a run."""
-    recorded = (folder.state or {}).get("settings", {})
-    for name in _FIXED_FOR_A_RUN:
-        began_with = recorded.get(name, getattr(Settings, name))
-        if began_with != getattr(s, name):
-            raise Refusal(
-                f"{folder.name} is a run that began with {name}={began_with}, not {getattr(s, name)}; {way_out}"
-            )
-    if folder.adapter and folder.adapter.tuning.alpha != (folder.state or {}).get("adapter_alpha"):
-        raise Refusal(f"{folder.path / 'adapter_config.json'} is damaged: lora_alpha has changed since it was saved")
-
-
-def progress_of(folder: checkpoint.Folder) -> Progress:
+def progress_of(checkpoint: Folder) -> Progress:
     try:
-        return Progress(**(folder.state or {})["progress"])
+        return Progress(**(checkpoint.state or {})["progress"])
     except (KeyError, TypeError) as error:
-        raise Refusal(f"{folder.name}/{checkpoint.STATE} is malformed: {error!r}") from None
+        raise Refusal(f"{checkpoint.name}/{STATE} is malformed: {error!r}") from None
 
 
-def follow_data(s: Settings, folder: checkpoint.Folder, now: dict[str, Any], progress: Progress) -> None:
-    """Move `progress` to its place in the data as that is `now`, or refuse."""
-    then = (folder.state or {}).get("data", now)
+def follow_data(settings: Settings, checkpoint: Folder, now: dict[str, Any], progress: Progress) -> None:
+    """Moves `progress` to its place in the data as that is `now`, or refuses."""
+    state = checkpoint.state or {}
+    then = state.get("data", now)
     if then["train"] == now["train"]:
-        progress.rows = progress.rows * now["rows"] // then["rows"]  # another block_size cuts other rows
-        seed = (folder.state or {}).get("settings", {}).get("seed", s.seed)
-        if progress.rows % now["rows"] and (then["rows"] != now["rows"] or seed != s.seed):
-            _warn(
-                f"another {'block_size' if seed == s.seed else 'seed'} shuffles the data anew, so the rest of this "
+        progress.rows = progress.rows * now["rows"] // then["rows"]  # another block_size cuts other sequences
+        same_seed = state.get("settings", {}).get("seed", settings.seed) == settings.seed
+        if progress.rows % now["rows"] and (then["rows"] != now["rows"] or not same_seed):
+            warn(
+                f"another {'block_size' if same_seed else 'seed'} shuffles the data anew, so the rest of this "
                 "epoch will repeat some of what has been trained on, and skip as much"
             )
         return
-    changed = f"the data set {s.dataset} is not the data that {folder.name} was trained on"
-    more_steps = f" and a max_iters above {progress.iter}" if s.epochs is None and s.max_iters <= progress.iter else ""
-    if s.init_from != "resume" or more_steps:
+    changed = f"the data set {settings.dataset} is not the data that {checkpoint.name} was trained on"
+    is_over = settings.epochs is None and settings.max_iters <= progress.iter
+    if settings.init_from != "resume" or is_over:
         raise Refusal(
             f"{changed}. Start anew, with another out_dir or --overwrite=True; or go on with the new data from its "
-            f"start, with --init_from=resume{more_steps}"
+            f"start, with --init_from=resume{f' and a max_iters above {progress.iter}' if is_over else ''}"
         )
-    _warn(f"{changed}; the run goes on with the new data from its start")
+    warn(f"{changed}; the run goes on with the new data from its start")
     progress.rows = 0
 
 
-def steps_for_epochs(s: Settings, epochs: float, train: loader.Split, progress: Progress) -> int:
-    """The run's length. The steps so far may have had another size, so it goes by rows."""
-    rows_left = max(0, rows_in_epochs(epochs, train) - progress.rows)
-    if not (s.step_tokens and train.ragged):
-        return progress.iter + math.ceil(rows_left / s.rows)
-    if rows_left > _MOST_COUNTED:
-        raise Refusal(f"epochs={epochs:g} is {rows_left:,} conversations, too many to count into steps; give max_iters")
-    taken = itertools.accumulate(train.step_sizes(progress.rows, s.step_tokens, s.seed), initial=0)
-    return progress.iter + next(steps for steps, rows in enumerate(taken) if rows >= rows_left)
-
-
-def restore(folder: checkpoint.Folder, engine: Engine) -> Progress:
-    """The counterpart of `OutDir.save`, but for the tensors."""
+def restore(checkpoint: Folder, engine: Engine) -> None:
+    """Restores Adam's step counts, and what the running clip goes by."""
+    saved = checkpoint.state or {}
     try:
-        saved = folder.state or {}
         for name, state in engine.states.items():
             state.step = int(saved["steps"][name]) if state.train else 0
-        engine.shares = {name: float(saved["shares"][name]) for name in engine.shares}
+        engine.gradients.shares = {name: float(saved["shares"][name]) for name in engine.gradients.shares}
     except (KeyError, TypeError, ValueError) as error:
-        raise Refusal(f"{folder.name}/{checkpoint.STATE} is malformed: {error!r}") from None
-    return progress_of(folder)
+        raise Refusal(f"{checkpoint.name}/{STATE} is malformed: {error!r}") from None
+
+
+def evaluate_best_again(run: Run, checkpoint: Folder) -> None:
+    """Losses on other examples do not compare, so the best checkpoint is evaluated again if evaluation has changed."""
+    changed = _differs(checkpoint.state or {}, run.record, "val", "block_size", "batch_size", "eval_iters")
+    if not (run.val and changed):
+        return
+    run.progress.best_val_loss = None
+    if best := run.out.best_of(run.progress.wandb_id):
+        states, ranks = run.engine.states, run.engine.device.ranks
+        load(open_folder(str(best)), states, ranks)
+        run.progress.best_val_loss = run.validate(run.val)["loss"]
+        load(checkpoint, states, ranks, optimizer=run.settings.trains)

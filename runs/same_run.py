@@ -1,29 +1,37 @@
-"""Whether the checkpoint in `out_dir` is of the run that a command describes. Every difference is named."""
+"""Checks that the checkpoint in `out_dir` is of the run that a command describes. Every difference is named."""
 
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from checkpoint.folder import Folder
+from checkpoint.folder import STATE, Folder
 from checkpoint.outdir import manifest_of
-from common import fingerprint as _places
-from common.errors import Refusal, _warn
-from configure.settings import REPLACES, SHAPE, Settings
+from common import fingerprint
+from common.errors import Refusal, warn
+from configure.settings import REPLACES, Settings, new_model, on_resuming, settings_of
+from data import loader
 from zoo import forks
 
-WAY_OUT = "choose another out_dir, continue it with --init_from=resume, or replace it with --overwrite=True"
-# These are compared in other ways: the data by its content, and the model by its shape.
-_ELSEWHERE = ("dataset", *SHAPE, "qkv_bias", *(field.name for field in forks.ADDED))
-# A command that leaves these out still describes the same run. They give its length, its reports and its machine.
-_INCIDENTAL = (
-    *("max_iters", "epochs", "log_interval", "eval_interval", "eval_iters", "save", "save_minutes"),
-    *("always_save_checkpoint", "wandb_log", "wandb_project", "wandb_run_name", "threads", "tile_size", "recompute"),
-    *("state_dir", "state_ram_gb", "gpu_memory_gb", "host_memory_gb", "device", "dtype", "compile", "more_val"),
-)
+_WAY_OUT = "choose another out_dir, continue it with --init_from=resume, or replace it with --overwrite=True"
+
+
+def check(settings: Settings, given: dict[str, Any], checkpoint: Folder) -> None:
+    if checkpoint.state is None and not settings.eval_only:
+        raise Refusal(
+            f"{checkpoint.name} holds weights but no optimizer state ({STATE}), so it cannot be resumed; start a new "
+            f"run from them with --init_from={checkpoint.name}, and another out_dir or --overwrite=True"
+        )
+    if settings.init_from != "resume" and not _names_itself(settings, checkpoint):
+        _check_source(settings, checkpoint)
+    if not settings.eval_only:
+        _check_fixed_settings(settings, checkpoint)
+    _check_model(settings, given, checkpoint)
+    if not settings.eval_only:
+        _check_other_settings(settings, given, checkpoint)
 
 
 def identity(init_from: str) -> str:
-    """As a checkpoint records it, so that it means the same from any folder."""
+    """Returns `init_from` as a checkpoint records it, so that it means the same from any folder."""
     return str(_absolute(init_from)) if init_from != "scratch" and Path(init_from).expanduser().exists() else init_from
 
 
@@ -32,52 +40,93 @@ def _absolute(name: str) -> Path:
     return path.parent.resolve() / path.name  # a link such as `latest` stays a link
 
 
-def source_of(folder: Path) -> dict[str, Any] | None:
-    """What a run records of the model that it begins with."""
-    fingerprint, manifest = _places.model_fingerprint(folder), manifest_of(folder)
-    return {"fingerprint": fingerprint, "run": manifest and manifest.run} if fingerprint else None
+def source_record(folder: Path) -> dict[str, Any] | None:
+    """Returns what a run records of the model that it begins with."""
+    manifest = manifest_of(folder)
+    found = fingerprint.of_model(folder)
+    return {"fingerprint": found, "run": manifest and manifest.run} if found else None
 
 
-def _names_itself(s: Settings, checkpoint: Folder) -> bool:
-    return Path(s.init_from).expanduser().resolve() == checkpoint.path
+def _names_itself(settings: Settings, checkpoint: Folder) -> bool:
+    """An example is `--init_from=out/latest --out_dir=out`."""
+    return Path(settings.init_from).expanduser().resolve() == checkpoint.path
 
 
-def check_source(s: Settings, checkpoint: Folder) -> None:
-    if s.init_from == "resume" or _names_itself(s, checkpoint):
-        return
-    state, manifest = checkpoint.state or {}, manifest_of(checkpoint.path)
+def _has_moved_along(began: str, init_from: str, checkpoint: Folder) -> bool:
+    """An example is a run that began with /old/base, and has been copied to /new/run together with /new/base."""
+    return began.startswith("/") and _absolute(init_from) in fingerprint.candidates(began, checkpoint.path)
+
+
+def _check_source(settings: Settings, checkpoint: Folder) -> None:
+    init_from = settings.init_from
+    state = checkpoint.state or {}
+    manifest = manifest_of(checkpoint.path)
     began = state.get("progress", {}).get("init_from") or (manifest and manifest.init_from) or ""
     then = state.get("source")
-    now = None if s.init_from == "scratch" else source_of(Path(s.init_from).expanduser())
-    if then and now and then["fingerprint"] == now["fingerprint"]:
+    now = source_record(Path(init_from).expanduser()) if settings.pretrained else None
+    if then and now and then["fingerprint"] == now["fingerprint"]:  # it is the same model, under whatever name
         return
-    moved_along = began.startswith("/") and _absolute(s.init_from) in _places.candidates(began, checkpoint.path)
-    if identity(s.init_from) != began and not moved_along:
-        raise Refusal(f"{checkpoint.name} is a run that began with init_from={began}, not {s.init_from}; {WAY_OUT}")
-    if not (then and now) or (manifest and now["run"] == manifest.run):  # it may have moved its own link, such as best
+    if identity(init_from) != began and not _has_moved_along(began, init_from, checkpoint):
+        raise Refusal(f"{checkpoint.name} is a run that began with init_from={began}, not {init_from}; {_WAY_OUT}")
+    if not (then and now):  # it is from scratch or from the hub, so there is no content to compare
         return
-    changed = f"{s.init_from} has changed since the run in {s.out_dir} began with it"
-    if not then["run"] or (then["run"] != now["run"] and not checkpoint.adapter):  # adapters keep their own base
-        raise Refusal(f"{changed}; {WAY_OUT}")
-    _warn(f"{changed}, as another run saves there. This run continues from its own checkpoint")
+    is_its_own_link = manifest and now["run"] == manifest.run  # it began with out/best, and has moved that link
+    its_run_went_on = then["run"] and then["run"] == now["run"]  # it began with other/latest, and other saved again
+    keeps_its_own_base = then["run"] and checkpoint.adapter  # an adapter holds the checkpoint that it began with
+    changed = f"{init_from} has changed since the run in {settings.out_dir} began with it"
+    if is_its_own_link:
+        return
+    if not (its_run_went_on or keeps_its_own_base):
+        raise Refusal(f"{changed}; {_WAY_OUT}")
+    warn(f"{changed}, as another run saves there. This run continues from its own checkpoint")
 
 
-def changed_settings(s: Settings, given: dict[str, Any], checkpoint: Folder) -> dict[str, str]:
-    """For each that differs from the checkpoint's record, words that say how."""
+def _check_fixed_settings(settings: Settings, checkpoint: Folder) -> None:
+    """Settings that decide what the checkpoint holds cannot change in the middle of a run."""
+    state = checkpoint.state or {}
+    for name in on_resuming("fixed"):
+        then = state.get("settings", {}).get(name, getattr(Settings, name))
+        now = getattr(settings, name)
+        if then != now:
+            raise Refusal(f"{checkpoint.name} is a run that began with {name}={then}, not {now}; {_WAY_OUT}")
+    if checkpoint.adapter and checkpoint.adapter.alpha != state.get("adapter_alpha"):
+        raise Refusal(
+            f"{checkpoint.path / 'adapter_config.json'} is damaged: lora_alpha has changed since it was saved"
+        )
+
+
+def _check_model(settings: Settings, given: dict[str, Any], checkpoint: Folder) -> None:
+    has = {"__class__": type(checkpoint.model), **settings_of(checkpoint.model), **vars(checkpoint.model)}
+    wanted = forks.chosen(settings)
+    if settings.init_from == "resume":
+        wanted |= {name: given[name] for name in on_resuming("model") if given.get(name) is not None}
+    elif settings.init_from == "scratch":
+        model = new_model(settings, loader.describe(settings.dataset).vocab_size)
+        wanted = {"__class__": type(model), **vars(model)}
+    for name, value in wanted.items():
+        if has.get(name) != value:
+            raise Refusal(
+                f"the checkpoint {checkpoint.name} has {name}={has.get(name)}, but the settings say {value}; {_WAY_OUT}"
+            )
+
+
+def changed_settings(settings: Settings, given: dict[str, Any], checkpoint: Folder) -> dict[str, str]:
+    """Maps each setting that differs from the checkpoint's record to words that say how."""
     recorded = (checkpoint.state or {}).get("settings", {})
-    now = asdict(s) | {name: given.get(name, recorded.get(name)) for name in ("device", "dtype", "compile")}
-    names = [name for name in recorded if name in now and name not in _ELSEWHERE and now[name] != recorded[name]]
-    return {name: f"{name}={now[name]} (it had {recorded[name]})" for name in names}
+    now = asdict(settings) | {name: given.get(name, recorded.get(name)) for name in on_resuming("machine")}
+    compared = [name for name in recorded if name in now and name not in on_resuming("model", "data")]
+    return {name: f"{name}={now[name]} (it had {recorded[name]})" for name in compared if now[name] != recorded[name]}
 
 
-def check_settings(s: Settings, given: dict[str, Any], checkpoint: Folder) -> None:
+def _check_other_settings(settings: Settings, given: dict[str, Any], checkpoint: Folder) -> None:
     """A setting may be changed on purpose, but not by being left out.
 
     A command whose `init_from` is the checkpoint itself reads as a new run, so there none may differ.
     """
-    meant = {*given, *(name for pair in REPLACES.items() if given.keys() & pair for name in pair)}
-    allowed = {*_INCIDENTAL, *(() if _names_itself(s, checkpoint) else meant)}
-    if others := [how for name, how in changed_settings(s, given, checkpoint).items() if name not in allowed]:
+    allowed = set(on_resuming("free", "machine"))
+    if not _names_itself(settings, checkpoint):
+        allowed |= {*given, *(name for pair in REPLACES.items() if given.keys() & pair for name in pair)}
+    if others := [how for name, how in changed_settings(settings, given, checkpoint).items() if name not in allowed]:
         raise Refusal(
-            f"{checkpoint.name} is another run than this command describes, which has {', '.join(others)}; {WAY_OUT}"
+            f"{checkpoint.name} is another run than this command describes, which has {', '.join(others)}; {_WAY_OUT}"
         )

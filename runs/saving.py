@@ -1,6 +1,6 @@
 """When a run saves, and when it stops: after evaluations, by the clock, at the end, and on signals.
 
-A run that has gone bad does not replace its checkpoint. runs/outdir.py has how a checkpoint is written.
+A run that has gone bad does not replace its checkpoint. checkpoint/outdir.py has how a checkpoint is written.
 """
 
 import contextlib
@@ -11,46 +11,42 @@ import signal
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Protocol
 
+from checkpoint.folder import STATE
 from checkpoint.outdir import manifest_of
-from checkpoint.writing import STATE, NotFinite
+from checkpoint.save import NotFinite
 from common import terminal
-from common.errors import Refusal
+from common.errors import Refusal, say, warn
 from runs.health import Health
+from runs.report import Report
 from runs.run import Run
 
 _PATIENCE = 10  # non-finite steps in a row that end a run
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
-class _Reporter(Protocol):
-    def say(self, text: str, warning: bool = False) -> None: ...
-    def sync(self) -> None: ...
-    def saved(self) -> None: ...
-    def move_log(self) -> None: ...
-
-
 class Saver:
     """The loop tells it of every step and evaluation. All ranks come to the same decisions."""
 
-    def __init__(self, run: Run, report: _Reporter) -> None:
+    def __init__(self, run: Run, report: Report) -> None:
         self.stopped_by = 0  # the signal that ends the run early
-        self.diverged = False  # as it ended
-        self._run, self._report, self._health = run, report, Health(run)
+        self.diverged = False  # the run has ended in that state
+        self._run = run
+        self._report = report
+        self._health = Health(run)
         self._signals: list[int] = []
         self._first_step = run.progress.iter
-        self._saved_step = run.progress.iter if run.resumed or run.s.max_iters else -1
+        self._saved_step = run.progress.iter if run.resumed or run.settings.max_iters else -1
         self._saved_at = time.monotonic()
         self._due = False
         self._best = False
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Each asks for a checkpoint and an exit once this step is over. A second Ctrl-C quits at once."""
+        """Each signal asks for a checkpoint and an exit once this step is over. A second Ctrl-C quits at once."""
 
         def note(number: int, _: object) -> None:
-            at_once = not self._run.s.save or (number == signal.SIGINT and number in self._signals)
+            at_once = not self._run.settings.save or (number == signal.SIGINT and number in self._signals)
             self._signals.append(number)
             text = "interrupted" if at_once else "saving after this step, then stopping; Ctrl-C again quits at once"
             with contextlib.suppress(OSError):
@@ -66,19 +62,20 @@ class Saver:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def stepped(self, row: dict, first_row: int) -> None:
+    def stepped(self, row: dict, first_example: int) -> None:
         progress = self._run.progress
-        self._health.stepped(row, first_row)
+        self._health.stepped(row, first_example)
         progress.bad_steps = 0 if math.isfinite(row["grad_norm"]) else progress.bad_steps + 1
         if progress.bad_steps >= _PATIENCE:
             raise Refusal(f"the loss or gradient was non-finite {_PATIENCE} steps in a row. {self._way_back()}")
 
     def evaluated(self, val_loss: float) -> None:
-        progress, always = self._run.progress, self._run.s.always_save_checkpoint
+        progress = self._run.progress
+        always = self._run.settings.always_save_checkpoint
         self._health.evaluated(val_loss)
         self._due |= always
         progress.evaluated = progress.iter
-        replacing = self._run.s.overwrite and self._run.out._has_checkpoints()
+        replacing = self._run.settings.overwrite and self._run.out.has_checkpoints()
         if progress.iter == 0 and replacing and not self._run.finished:
             return  # an untrained model replaces no trained one, so it cannot be the best
         if val_loss < (math.inf if progress.best_val_loss is None else progress.best_val_loss):
@@ -96,17 +93,17 @@ class Saver:
         """Returns whether the run ends here."""
         run = self._run
         ending = run.finished or self.stopping()
-        overdue = 0 < run.s.save_minutes * 60 <= time.monotonic() - self._saved_at
+        overdue = 0 < run.settings.save_minutes * 60 <= time.monotonic() - self._saved_at
         overdue, vanished = run.engine.device.ranks.agree((overdue, run.out.vanished()))[0]
         if vanished:
             self._make_out_dir_anew()
         unsaved = run.progress.iter != self._saved_step
-        if run.s.save and (self._best or (unsaved and (ending or overdue or vanished or self._due))):
+        if run.settings.save and (self._best or (unsaved and (ending or overdue or vanished or self._due))):
             self._save(ending)
             self._saved_at = time.monotonic()
             if not ending and self.stopping():  # the signal came during the save
                 return self.save_if_due()
-        elif run.finished and not run.s.save:
+        elif run.finished and not run.settings.save:
             self._is_healthy(ending)
         self._due = self._best = False
         return ending
@@ -129,20 +126,21 @@ class Saver:
         """A run that is being stopped may have skipped an evaluation that would have raised a doubt."""
         fault = self._health.fault(doubt=bool(self.stopped_by))
         if fault:
-            self._report.say(self._diverged(fault), warning=True)
+            warn(self._diverged(fault))
             self.diverged = ending
         return not fault
 
     def _save_if_healthy(self, ending: bool) -> None:
         run = self._run
-        save = partial(run.out.save, run.engine, run.progress, run.files, arrangement=run.arrangement)
+        save = partial(run.out.save, run.engine.states, run.progress, run.files, run.save_as)
         self._report.sync()
+        run.engine.drain()
         if not self._is_healthy(ending):
-            if ending:  # in case the judgement is wrong, or the user wants to see what happened
-                self._report.say(save(diverged=True))
+            if ending:  # the judgement may be wrong, or the user may want to see what happened
+                say(save(record=None, links=["diverged"]))
             return
-        record = run.record | {"health": self._health._recorded()}
-        self._report.say(save(self._best, record=record, optimizer=run.s.save_optimizer))
+        record = run.record | {"health": self._health.record(), "shares": run.engine.gradients.shares}
+        say(save(record if run.settings.save_optimizer else None, ["latest", "best"] if self._best else ["latest"]))
         self._saved_step = run.progress.iter
         self._health.saved()
         self._report.saved()
@@ -153,12 +151,12 @@ class Saver:
     def _fail(self, message: str, ending: bool) -> None:
         if ending:
             raise Refusal(message) from None
-        self._report.say(message, warning=True)
+        warn(message)
 
     def _way_back(self) -> str:
         out = self._run.out
         manifest = manifest_of(out.latest)
-        if not manifest or (self._run.s.overwrite and manifest.run != self._run.progress.wandb_id):
+        if not manifest or (self._run.settings.overwrite and manifest.run != self._run.progress.wandb_id):
             return "It has no healthy checkpoint; start it again with a lower learning_rate"
         folder = shlex.quote(str(out.path))
         command = f"python train.py --init_from=resume --out_dir={folder}"
@@ -167,13 +165,14 @@ class Saver:
         return f"The last healthy checkpoint is {out.latest}. To go back to it, add a lower learning_rate to: {command}"
 
     def _make_out_dir_anew(self) -> bool:
-        out, was = self._run.out, self._run.out.path
+        out = self._run.out
+        was = out.path
         try:
             out.make_anew()
             self._run.engine.device.ranks.together(self._report.move_log)
         except (Refusal, OSError) as error:
-            self._report.say(f"out_dir {was} has vanished, and cannot be made anew: {error}", warning=True)
+            warn(f"out_dir {was} has vanished, and cannot be made anew: {error}")
             return False
         self._saved_step = -1
-        self._report.say(f"out_dir {was} has vanished; the run goes on in a new {out.path}", warning=True)
+        warn(f"out_dir {was} has vanished; the run goes on in a new {out.path}")
         return True

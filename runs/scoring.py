@@ -1,7 +1,7 @@
 """A reference or a teacher scores the data before the first step, in one forward pass, and is then freed.
 
-It scores each step in the micro-batches that training will have. So a row's scores do not depend on where a pass began,
-or on how long the run was then meant to be.
+It scores each step in the micro-batches that training will have. So a sequence's scores do not depend on where a pass
+began, or on how long the run was then meant to be. The `scorer` record, which describes it, is stored data.
 """
 
 import contextlib
@@ -11,8 +11,9 @@ import itertools
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,36 +21,76 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-import model
-from checkpoint import adapter, checksums, tensors
-from checkpoint import folder as checkpoint
+from checkpoint import adapter, tensors
+from checkpoint.folder import Folder, open_folder
+from checkpoint.outdir import Progress
 from common import fingerprint, host
-from common.errors import Refusal, _warn
-from configure.settings import Settings, for_run
+from common.errors import Refusal, say, warn
+from common.formatting import duration, gb
+from configure.settings import Settings
 from data import loader, tokenizer
+from data.loader import Sequences, Split
 from data.scores import Scores
-from engine.device import Device
-from engine.ranks import Ranks
 from layers import heads
-from plan import work
-from plan.fit import Plan, Planner, _duration, gb
-from runs.run import _by_row, _evaluated_rows, _in_passes, micro_batches, rows_in_step
-from runs.source import Origin
+from layers.objectives import OBJECTIVES
+from plan import speed
+from plan.describe import RunLength
+from plan.fit import fit
+from plan.machine import Machine
+from plan.memory import Plan
+from runs.build import fill_weights, open_engine
+from runs.datasets import Data
+from runs.length import examples_in_step
+from runs.run import by_sequence, in_passes, micro_batches, validation_examples
+from runs.source import Source
 
-_PASS_ON_GPU, _PASS_ON_CPU = 1 << 18, 1 << 13  # tokens: enough to hide a large mixture's uploads, and little to lose
+_PASS_ON_GPU, _PASS_ON_CPU = 1 << 18, 1 << 13  # tokens: enough to hide a large MoE's uploads, and little to lose
 _CHECKED_FIRST = 1 << 28  # bytes of scores that are checked before training; later ones are checked as they are read
 
 
-def _identity(folder: checkpoint.Folder) -> list[Any]:
-    return [it.commit or _by_every_tensor(it.path) for it in dict.fromkeys((folder, folder.base))]
+def with_scorer(source: Source) -> Source:
+    """Decides what scores the run's data, if its objective needs that."""
+    settings, work = source.settings, source.work
+    if not (settings.teacher or OBJECTIVES[settings.objective].reference):
+        return source
+    state = (source.folder and source.folder.state) or {}
+    is_same_run = source.resumed or settings.eval_only
+    if is_same_run and "scorer" in state and state["settings"].get("teacher") == settings.teacher:
+        scorer = state["scorer"]
+    else:
+        scorer = _new_scorer(source)
+    if work.distillation:
+        shared = scorer["shared"]
+        work = replace(work, distillation=heads.Distillation(shared, min(settings.teacher_top_k, shared)))
+    return replace(source, work=work, scorer=scorer)
 
 
-def _by_every_tensor(folder: Path) -> str:
-    """Two fine-tunes of one model may differ in only a few of them."""
-    digest = hashlib.sha256(repr(fingerprint.model_fingerprint(folder)).encode())
+def _new_scorer(source: Source) -> dict[str, Any]:
+    settings, student = source.settings, source.work.without_dropout().model
+    if settings.eval_only and not settings.teacher:
+        warn(f"{settings.init_from} records no reference, so it is its own, and every reward is 0")
+    folder = open_folder(settings.teacher) if settings.teacher else source.folder
+    scorer: dict[str, Any] = {"dtype": settings.dtype, "shared": student.vocab_size}
+    # A reference is loaded just as the student is, and adapters and freezing change how that rounds.
+    scorer["loaded"] = None if settings.teacher else [bool(source.work.lora), settings.freeze]
+    if not folder or (settings.random_init and not settings.teacher):
+        return scorer | {"model": [fingerprint.of_bytes(repr(student).encode()), settings.seed], "seed": settings.seed}
+    if settings.teacher:
+        _check_tokenizer(source, folder)
+    place = {"name": folder.name if folder.commit else str(folder.path), "commit": folder.commit}
+    return scorer | place | {"model": _identity(folder), "shared": min(student.vocab_size, folder.model.vocab_size)}
+
+
+def _identity(folder: Folder) -> list[str]:
+    return [one.commit or _fingerprint_of_every_tensor(one.path) for one in dict.fromkeys((folder, folder.base))]
+
+
+def _fingerprint_of_every_tensor(folder: Path) -> str:
+    """Two fine-tunes of one model may differ in only a few tensors."""
+    digest = hashlib.sha256(repr(fingerprint.of_model(folder)).encode())
     if (folder / adapter.CONFIG).exists():
-        tuning = adapter.read(folder, str(folder)).tuning
-        digest.update(repr((tuning.rank, tuning.alpha)).encode())
+        lora = adapter.read(folder, str(folder))
+        digest.update(repr((lora.rank, lora.alpha)).encode())
     for path in sorted(folder.glob("*.safetensors")):
         with open(path, "rb") as file:
             for tensor in tensors.index(path).values():
@@ -57,163 +98,169 @@ def _by_every_tensor(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def scorer_of(s: Settings, origin: Origin) -> dict[str, Any] | None:
-    """What scores the run's data, as its checkpoints record it. A run keeps its first."""
-    if not work.needs_scores(s):
-        return None
-    state = (origin.folder and origin.folder.state) or {}
-    if "scorer" in state and (origin.resumed or s.eval_only) and state["settings"].get("teacher") == s.teacher:
-        return state["scorer"]
-    if s.eval_only and not s.teacher:
-        _warn(f"{s.init_from} records no reference, so it is its own, and every reward is 0")
-    folder = checkpoint.Folder(s.teacher) if s.teacher else origin.folder
-    scorer: dict[str, Any] = {"dtype": s.dtype, "shared": origin.shape.vocab_size}
-    # A reference is loaded just as the student is, and adapters and freezing change how that rounds.
-    scorer["loaded"] = None if s.teacher else [bool(origin.shape.tuning.rank), s.freeze]
-    if not folder or (s.random_init and not s.teacher):
-        shape = replace(origin.shape, tuning=model.Tuning(), tile=0, row_length=0, dropout=0.0)
-        return scorer | {"model": [checksums.of_bytes(repr(shape).encode()), s.seed], "seed": s.seed}
-    if s.teacher:
-        _check_tokenizer(s, folder, origin)
-    place = {"name": folder.name if folder.commit else str(folder.path), "commit": folder.commit}
-    return scorer | place | {"model": _identity(folder), "shared": min(scorer["shared"], folder.shape.vocab_size)}
+def _check_tokenizer(source: Source, teacher: Folder) -> None:
+    dataset = source.settings.dataset
+    candidates = (
+        source.folder.files if source.folder else {},
+        loader.Dataset(dataset).tokenizer if loader.find(dataset) else {},
+    )
+    files = next(filter(tokenizer.present, candidates), None)
+    if (
+        files
+        and tokenizer.present(teacher.files)
+        and tokenizer.vocabulary(files) != tokenizer.vocabulary(teacher.files)
+    ):
+        raise Refusal(
+            f"the teacher {teacher.name} has another tokenizer than the student, so their ids mean other tokens"
+        )
 
 
-def _check_tokenizer(s: Settings, teacher: checkpoint.Folder, student: Origin) -> None:
-    data = loader.Dataset(s.dataset).tokenizer if loader.find(s.dataset) else {}
-    ours = next(filter(tokenizer.present, (student.folder.files if student.folder else {}, data)), None)
-    if ours and tokenizer.present(teacher.files) and tokenizer.vocabulary(ours) != tokenizer.vocabulary(teacher.files):
-        raise Refusal(f"the teacher {s.teacher} has another tokenizer than the student, so their ids mean other tokens")
-
-
-def _open(s: Settings, scorer: dict[str, Any], student: Origin, reading: contextlib.ExitStack | None) -> Origin:
-    tuning = replace(student.shape.tuning, published=student.shape.tuning.packed)
+def _open(source: Source, scorer: dict[str, Any], reading: contextlib.ExitStack | None) -> Folder | None:
+    """Finds the scoring model again. One with random weights has no folder."""
     if "seed" in scorer:
-        return Origin(replace(student.shape, tuning=tuning), ragged=student.ragged)
-    near = student.folder.path if student.folder and not scorer["commit"] else None
-    for name in (*map(str, fingerprint.candidates(scorer["name"], near) if near else ()), scorer["name"]):
+        return None
+    moved = fingerprint.candidates(scorer["name"], source.folder.path) if source.folder and not scorer["commit"] else []
+    for name in (*map(str, moved), scorer["name"]):
         with contextlib.suppress(Refusal):
-            folder = checkpoint.Folder(name, scorer["commit"], reading)
+            folder = open_folder(name, scorer["commit"], reading)
             if _identity(folder) == scorer["model"]:
-                if s.teacher:
-                    tuning = replace(folder.adapted_shape.tuning, published=folder._packings(guess=s.dry_run))
-                return Origin(replace(folder.adapted_shape, tuning=tuning), folder, ragged=student.ragged)
+                return folder
     raise Refusal(
-        f"more rows must be scored by {scorer['name']}, as the run's others were, but that model is gone or has changed"
+        f"more data must be scored by {scorer['name']}, as the rest was, but that model is gone or has changed"
     )
 
 
-def _planned(s: Settings, scorer: dict[str, Any], origin: Origin, ranks: Ranks) -> tuple[Settings, Planner, Plan, int]:
-    """The pass's settings, planner and plan, and how many steps it takes at a time."""
-    untrained = dict(lora_rank=0, lora_alpha=None, lora_targets=None, state_dir=None, dropout=0.0, router_loss=0.0)
-    s = replace(s, **untrained, eval_only=True, random_init=False, seed=scorer.get("seed", 0))  # type: ignore[arg-type]
-    s = replace(s, dtype=scorer["dtype"])
-    planner = Planner(s, ranks, origin.ragged, loader.row_lengths(s.dataset, s.block_size))
-    steps = max(1, (_PASS_ON_GPU if s.on_gpu else _PASS_ON_CPU) // planner.needs(s, origin.shape).typical_tokens)
+def _plan(source: Source, scorer: dict[str, Any], folder: Folder | None, machine: Machine) -> tuple[Plan, int]:
+    """Returns the plan for a pass, and how many training steps' data that takes at a time."""
+    work = replace(source.work.without_dropout(), trains=False, dtype=getattr(torch, scorer["dtype"]))
+    if folder:
+        work = replace(work, model=folder.model)
+    if folder and source.settings.teacher:
+        packed = folder.packings(guess=source.settings.dry_run)
+        work = replace(work, lora=folder.adapter.config if folder.adapter else None, frozen=frozenset(), packed=packed)
+    steps = max(1, (_PASS_ON_GPU if work.on_gpu else _PASS_ON_CPU) // work.typical_tokens)
     while True:
-        several = replace(s, gradient_accumulation_steps=steps * s.gradient_accumulation_steps)
-        several = replace(several, step_tokens=s.step_tokens and steps * s.step_tokens)
-        several = replace(several, eval_iters=2 * several.micro_batches)
-        plan = planner.plan(several, origin.shape)
+        several = replace(work, accumulation=steps * work.accumulation)
+        several = replace(several, step_tokens=work.step_tokens and steps * work.step_tokens)
+        plan = fit(replace(several, eval_batches=2 * several.micro_batches), machine)
         if not plan.lacks():
-            return several, planner, plan, steps
+            return plan, steps
         if steps == 1:
-            lacks = " and ".join(f"{gb(n)} of {where} memory" for where, n in plan.lacks().items())
-            raise Refusal(f"scoring with {scorer.get('name', 'the reference')} does not fit: it lacks {lacks}")
+            raise Refusal(
+                f"scoring with {scorer.get('name', 'the reference')} does not fit: it lacks {plan.shortfall()}"
+            )
         steps //= 2
 
 
-def describe(s: Settings, scorer: dict[str, Any], student: Origin, ranks: Ranks, tokens: int | None) -> str:
-    """For the plan. `tokens` is how many the run will visit, if that is known."""
-    origin = _open(s, scorer, student, None)
-    its, planner, plan, _ = _planned(s, scorer, origin, ranks)
+def _width(source: Source) -> int:
+    """Returns how many values each target gets."""
+    return source.work.distillation.width if source.work.distillation else 1
+
+
+def describe(source: Source, machine: Machine, length: RunLength | None) -> str | None:
+    """Returns the plan's row about scoring."""
+    settings, scorer = source.settings, source.scorer
+    if not scorer or source.resumed:
+        return None
+    plan, _ = _plan(source, scorer, _open(source, scorer, None), machine)
+    tokens = 0 if settings.epochs else settings.max_iters * settings.examples * settings.block_size
+    tokens = length.distinct_tokens if length else tokens
+    how_many = f"up to {tokens:,}" if tokens else "each million"
+    tokens = tokens or 10**6
     text = (
-        f"{s.teacher or 'the reference'} first scores {f'up to {tokens:,}' if tokens else 'each million'} tokens, in "
+        f"{settings.teacher or 'the reference'} first scores {how_many} tokens, in {gb(sum(plan.host))} of RAM and "
+        f"{gb(sum(plan.device))} on the device, onto {gb(4 * _width(source) * tokens)} of disk"
     )
-    text += f"{gb(sum(plan.host.values()))} of RAM and {gb(sum(plan.device.values()))} on the device, onto "
-    text += f"{gb(4 * work.score_width(s, scorer['shared']) * (tokens or 10**6))} of disk"
-    rate = planner._forward_speed(its, origin.shape)
-    return text + (f", in {_duration((tokens or 10**6) / rate)} (predicted)" if rate else "")
+    if machine.card:
+        text += f", in {duration(speed.seconds(plan) * tokens / plan.work.typical_tokens)} (predicted)"
+    return text
 
 
-def _visits(s: Settings, train: Any, vals: list, done: int, first_row: int, more: list[tuple]) -> Iterator[loader.Rows]:
-    """The rows of each evaluation and each step, until they repeat."""
-    for val in vals:
-        yield from _in_passes(val, *_evaluated_rows(s, val), s.rows)
-    if s.eval_only:
-        return
-    yield from (train.take(*place) for place in more)
-    end = (math.ceil(first_row / len(train)) + 1) * len(train)
-    for _ in range(done, s.max_iters):
-        if first_row >= end:
-            return
-        n = rows_in_step(s, train, first_row)
-        yield train.take(first_row, n, s.seed)
-        first_row += n
+def score(source: Source, machine: Machine, data: Data, progress: Progress, health: dict[str, Any]) -> None:
+    """Scores whatever the rest of the run will visit and has no scores yet, and gives the splits their scores."""
+    scorer, width = source.scorer or {}, _width(source)
+    vals = [split for split in (data.val, *data.more_val.values()) if split and split.pairs == source.work.pairs]
+    splits = [data.train, *vals] if data.train else vals
+    about = {key: scorer[key] for key in ("model", "dtype", "shared", "loaded")}
+    scores = Scores(data.folder, about | {"width": width, "data": splits[0].fingerprint()}, width)
 
+    def visits() -> Iterator[Sequences]:
+        return _visits(source.settings, data.train, vals, progress, health)
 
-class Scoring:
-    """`open_engine` is startup.py's."""
+    def unscored() -> Iterator[Sequences]:
+        return (step for step in visits() if not all(sequence in scores for sequence in step.items))
 
-    def __init__(
-        self, s: Settings, scorer: dict[str, Any], student: Origin, ranks: Ranks, open_engine: Callable
-    ) -> None:
-        self._s, self._scorer, self._student, self._ranks, self._open_engine = s, scorer, student, ranks, open_engine
-
-    def complete(self, folder: Path, train: Any, vals: list, done: int, first_row: int, more: list[tuple]) -> Scores:
-        """With all rows from step `done` on, and those at `more`, as (first, n, seed)."""
-        s, ranks, width = self._s, self._ranks, work.score_width(self._s, self._scorer["shared"])
-        about = {key: self._scorer[key] for key in ("model", "dtype", "shared", "loaded")} | {"width": width}
-        scores = Scores(folder, about | {"data": (train or vals[0]).fingerprint()}, width)
-
-        def unscored() -> Iterator[loader.Rows]:
-            visits = _visits(s, train, vals, done, first_row, more)
-            return (rows for rows in visits if not all(row in scores for row in rows.rows))
-
-        with contextlib.ExitStack() as stack:
-            ranks.together(lambda: stack.enter_context(scores.locked()), everyone=False)
-            scores.refresh()
-            _check_the_first(scores, _visits(s, train, vals, done, first_row, more))
-            if missing := [(rows.tokens, rows.targets) for rows in unscored()]:
-                tokens, targets = map(sum, zip(*missing))
-                if (size := 4 * width * targets) > (free := shutil.disk_usage(host.existing(scores.folder)).free):
-                    raise Refusal(f"the scores need {gb(size)} in {scores.folder}, where {gb(free)} is free")
-                self._score(scores, unscored(), tokens, train or vals[0])
-                gc.collect()  # the scorer's memory is free before the student's is taken
-                torch.cuda.empty_cache()
+    with contextlib.ExitStack() as stack:
+        machine.ranks.together(lambda: stack.enter_context(scores.locked()), everyone=False)
         scores.refresh()
-        return scores
-
-    def _score(self, scores: Scores, steps: Iterator[loader.Rows], tokens: int, data: loader.Split) -> None:
-        s, ranks, scorer = self._s, self._ranks, self._scorer
-        if ranks.rank == 0:
-            print(f"scoring {tokens:,} tokens with {scorer.get('name', 'the new model')}, into {scores.folder}")
-        with contextlib.ExitStack() as stack:
-            origin = _open(s, scorer, self._student, stack)
-            its, _, plan, at_once = _planned(s, scorer, origin, ranks)
-            at_once = min(ranks.agree(at_once))
-            c = for_run(origin.shape, its)
-            device = Device(str(its.device), its.torch_dtype, ranks)
-            engine = stack.enter_context(self._open_engine(its, replace(origin, shape=c), plan, device))
-            how = (heads.teach, c, scorer["shared"], work.top_k(s, scorer["shared"]))
-            head = heads.head(model.units(c)[-1], *how if s.teacher else (heads.token_losses, c))
-            bar = stack.enter_context(
-                tqdm(desc="scoring", total=tokens, unit=" tokens", disable=ranks.rank > 0, mininterval=5)
-            )
-            while several := list(itertools.islice(steps, at_once)):
-                batches = [micro_batches(s, c, engine, data, rows) for rows in several]
-                values = iter(engine._per_token([batch for step in batches for batch in step], head))
-                results = [_by_row(ranks, rows, step, values) for rows, step in zip(several, batches)]
-                scored = [pair for rows, result in zip(several, results) for pair in zip(rows.rows, result)]
-                if not all(np.isfinite(result).all() for _, result in scored):
-                    raise Refusal(f"{scorer.get('name', 'the reference')} gives scores that are not finite")
-                ranks.together(lambda new=scored: scores.add(new), everyone=False)  # type: ignore[misc]
-                bar.update(sum(rows.tokens for rows in several))
+        _check_the_first(scores, visits())
+        if missing := [(step.tokens, step.targets) for step in unscored()]:
+            tokens, targets = map(sum, zip(*missing))
+            free = shutil.disk_usage(host.existing(scores.folder)).free
+            if 4 * width * targets > free:
+                raise Refusal(f"the scores need {gb(4 * width * targets)} in {scores.folder}, where {gb(free)} is free")
+            say(f"scoring {tokens:,} tokens with {scorer.get('name', 'the new model')}, into {scores.folder}")
+            _run_passes(source, machine, splits[0], scores, unscored(), tokens)
+            gc.collect()  # the scoring model's memory is free before the student's is taken
+            torch.cuda.empty_cache()
+    scores.refresh()
+    for split in splits:
+        split.scores = scores
 
 
-def _check_the_first(scores: Scores, visits: Iterator[loader.Rows]) -> None:
+def _visits(
+    settings: Settings, train: Split | None, vals: list[Split], progress: Progress, health: dict[str, Any]
+) -> Iterator[Sequences]:
+    """Yields the sequences of each evaluation and each step, until they repeat."""
+    for val in vals:
+        yield from in_passes(val, *validation_examples(settings, val), settings.examples)
+    if settings.eval_only or not train:
+        return
+    if "yardstick" in health:  # a resumed run's health is judged on these examples
+        yield train.take(*health["yardstick"][1:])
+    first = progress.rows
+    end = (math.ceil(first / len(train)) + 1) * len(train)
+    for _ in range(progress.iter, settings.max_iters):
+        if first >= end:
+            return
+        n = examples_in_step(settings, train, first)
+        yield train.take(first, n, settings.seed)
+        first += n
+
+
+def _check_the_first(scores: Scores, visits: Iterator[Sequences]) -> None:
     left = _CHECKED_FIRST
-    for row in (row for rows in visits for row in rows.rows):
-        left -= scores[row].nbytes if row in scores else row[0].nbytes
+    for sequence in (sequence for step in visits for sequence in step.items):
+        left -= scores[sequence].nbytes if sequence in scores else sequence[0].nbytes
         if left < 0:
             return
+
+
+def _run_passes(
+    source: Source, machine: Machine, data: Split, scores: Scores, steps: Iterator[Sequences], tokens: int
+) -> None:
+    scorer, ranks = source.scorer or {}, machine.ranks
+    with contextlib.ExitStack() as stack:
+        folder = _open(source, scorer, stack)
+        plan, at_once = _plan(source, scorer, folder, machine)
+        at_once = min(ranks.agree(at_once))
+        work = plan.work
+        engine = stack.enter_context(open_engine(plan, source.settings.threads))
+        fill_weights(engine, folder, scorer.get("seed", 0))
+        *body, head = work.model.units(work.options)
+        head = (
+            heads.teacher(head, work.model, work.distillation)
+            if work.distillation
+            else heads.token_losses(head, work.model)
+        )
+        bar = stack.enter_context(tqdm(None, "scoring", tokens, unit=" tokens", disable=ranks.rank > 0, mininterval=5))
+        while several := list(itertools.islice(steps, at_once)):
+            batches = [micro_batches(work, ranks, data, step) for step in several]
+            values = iter(engine.token_values(list(itertools.chain(*batches)), [*body, head]))
+            scored: list = []
+            for step, step_batches in zip(several, batches):
+                scored += zip(step.items, by_sequence(ranks, step, step_batches, [next(values) for _ in step_batches]))
+            if not all(np.isfinite(result).all() for _, result in scored):
+                raise Refusal(f"{scorer.get('name', 'the reference')} gives scores that are not finite")
+            ranks.together(partial(scores.add, scored), everyone=False)
+            bar.update(sum(step.tokens for step in several))

@@ -12,6 +12,7 @@ import pytest
 import torch
 from devices import Simulated
 from helpers import ROOT, run
+from plan.rates import MACHINES
 
 import bench
 import model
@@ -25,7 +26,6 @@ from engine import grouping, state
 from engine.ranks import Ranks
 from plan import speed
 from plan.fit import Planner
-from plan.rates import MACHINES
 from stream import Batch, Engine
 
 

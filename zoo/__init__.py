@@ -1,1 +1,1 @@
-"""The architectures beside model.py's dense GPT: a file for each family, and the few pieces that they share."""
+"""The architectures beside model.py's dense GPT: a file for each hand-written family, and a bridge for all others."""

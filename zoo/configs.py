@@ -1,5 +1,6 @@
 """Reads the keys of a config.json that the families share. What is not implemented is refused by its key."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -44,6 +45,20 @@ _ROPE_KEYS = {
 }
 
 
+def transformers_class(config: Config) -> Any:
+    import transformers  # it takes seconds, so it is asked only about a key that is absent
+
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        raise Refusal(f"a key is absent, and transformers {transformers.__version__} has no defaults for this family")
+    return transformers.CONFIG_MAPPING[config["model_type"]]
+
+
+def with_defaults(config: Config, *keys: str) -> Config:
+    """Fills in those of the keys that are absent, with what transformers takes for this family."""
+    absent = [key for key in keys if key not in config or (key == "head_dim" and not config[key])]
+    return config | {key: inspect.signature(transformers_class(config)).parameters[key].default for key in absent}
+
+
 def size(config: Config, key: str, alias: str | None = None) -> int:
     value = config.get(key, config.get(alias or key))
     if type(value) is not int or value < 1:
@@ -67,16 +82,16 @@ def rope_of(config: Config) -> Config:
 
 
 def common(config: Config, own_rope_keys: Sequence[str] = ()) -> dict[str, Any]:
-    """The fields of a GPT that every family reads alike. `own_rope_keys` are those that the family deals with."""
+    """Reads the fields of a GPT that every family reads alike. `own_rope_keys` are those that the family deals with."""
     refuse(config, *_NOT_IMPLEMENTED)
     if config.get("is_causal") is False:
         raise Refusal("is_causal=False is not implemented")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise Refusal(f"the activation {config['hidden_act']!r} (hidden_act) is not implemented, only silu")
-    given = {key: value for key, value in config.items() if value is not None}
-    heads = size(given, "num_attention_heads")
-    usual = {"num_key_value_heads": heads, "head_dim": size(given, "hidden_size") // heads}
-    sizes = {ours: size(usual | given, theirs) for ours, theirs in SIZES.items()}
+    present = {key: value for key, value in config.items() if value is not None}
+    heads = size(present, "num_attention_heads")
+    usual = {"num_key_value_heads": heads, "head_dim": size(present, "hidden_size") // heads}
+    sizes = {field: size(usual | present, key) for field, key in SIZES.items()}
     if heads % sizes["n_kv_head"] or sizes["head_dim"] % 2:
         raise Refusal("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
     pad = config.get("pad_token_id")
@@ -84,7 +99,7 @@ def common(config: Config, own_rope_keys: Sequence[str] = ()) -> dict[str, Any]:
         **sizes,
         **_rotary(config, sizes["head_dim"], own_rope_keys),
         "tie_embeddings": bool(config.get("tie_word_embeddings")),
-        "norm_eps": float(config.get("rms_norm_eps", 1e-6)),
+        "norm_eps": float(with_defaults(config, "rms_norm_eps")["rms_norm_eps"]),
         "pad_id": pad if isinstance(pad, int) and -sizes["vocab_size"] <= pad < sizes["vocab_size"] else None,
     }
 
@@ -98,14 +113,14 @@ def _rotary(config: Config, head_dim: int, own_keys: Sequence[str]) -> dict[str,
         raise Refusal(f"the rotary type {kind!r} is not implemented, only {', '.join(_ROPE_KEYS)}")
     if unknown := sorted(rope.keys() - {*_ANY_ROPE, *_ROPE_KEYS[kind], *own_keys}):
         raise Refusal(f"the rotary parameter {unknown[0]} is not implemented")
-    share = rope.get("partial_rotary_factor", 1)
-    if share != 1 and "partial_rotary_factor" not in own_keys:
+    fraction = rope.get("partial_rotary_factor", 1)
+    if fraction != 1 and "partial_rotary_factor" not in own_keys:
         raise Refusal("partial_rotary_factor is not implemented for this family")
-    theta = float(rope.get("rope_theta", 10000))
+    theta = float(rope.get("rope_theta") or transformers_class(config).default_theta)
     if kind == "default":
         return {"rope_theta": theta}
     if kind == "yarn":
-        scaling = _yarn(rope, config, int(head_dim * share), theta)
+        scaling = _yarn(rope, config, int(head_dim * fraction), theta)
     else:
         scaling = tuple(float(rope[key]) for key in (LLAMA3 if kind == "llama3" else ["factor"]))
     if not scaling[0] > 0:
@@ -146,10 +161,10 @@ def layer_types(config: Config, known: Sequence[str]) -> list[str] | None:
 
 
 def windows(config: Config, usually_sliding: list[bool]) -> tuple[int, ...]:
-    """Each layer's window, or () if none has one. layer_types, where there is that key, says which do."""
+    """Returns each layer's window, or () if none has one. layer_types, where there is that key, says which do."""
     kinds = layer_types(config, ("full_attention", "sliding_attention"))
     sliding = [kind == "sliding_attention" for kind in kinds] if kinds else usually_sliding
-    config = {"sliding_window": 4096} | config
+    config = with_defaults(config, "sliding_window") if any(sliding) else config
     if not any(sliding) or config["sliding_window"] is None:
         return ()
-    return tuple(size(config, "sliding_window") * slides for slides in sliding)
+    return tuple(size(config, "sliding_window") if slides else 0 for slides in sliding)

@@ -9,76 +9,80 @@ from typing import Any, TypeVar, get_type_hints
 
 from common.errors import Refusal
 from common.options import option
+from layers.architecture import Model
 from model import GPT
+from zoo.configs import SIZES
 
 KEY = "nanomega"  # in config.json
-_OF_THE_RUN = ("dropout", "tile", "tuning", "router_loss", "balance_each_layer", "row_length")  # and not of the weights
-_IN_CONFIG_JSON = (
-    *("n_layer", "n_embd", "n_head", "n_kv_head", "head_dim", "n_hidden", "vocab_size", "tie_embeddings", "qk_norm"),
-    *("biases", "norm_eps", "rope_theta", "rope_scaling", "rope_type", "pad_id", "windows"),
-)
-ADDED = [field for field in fields(GPT) if field.name not in (*_OF_THE_RUN, *_IN_CONFIG_JSON)]
+REGULARISERS = (
+    "dropout",
+    "router_loss",
+    "balance_each_layer",
+)  # these fields come from the settings, and are not saved
+_STOCK = (*SIZES, *REGULARISERS, "tie_embeddings", "qk_norm", "biases", "norm_eps", "pad_id", "windows")
+ADDED = [field for field in fields(GPT) if field.name not in (*_STOCK, "rope_theta", "rope_type", "rope_scaling")]
+_ADDED_NAMES = [field.name for field in ADDED]
 _CLASS = "class"  # under KEY, where no field can have that name
 _also_settings: set[str] = set()  # added fields whose name a setting has already
 _Class = TypeVar("_Class", bound=type)
 
 
 def with_added_fields(settings: _Class) -> _Class:
-    """For the class of the settings, before it becomes a dataclass. None stands for the model's own value."""
+    """Decorates the class of the settings, before it becomes a dataclass. None stands for the model's own value."""
     for field in ADDED:
-        kind = get_type_hints(GPT)[field.name]
         if field.name in settings.__annotations__:
             _also_settings.add(field.name)
         else:
             default = "" if field.default is MISSING else f" (default: {field.default!r})"
-            settings.__annotations__[field.name] = kind | None
-            setattr(settings, field.name, option(None, f"a field of model.GPT{default}"))
+            settings.__annotations__[field.name] = get_type_hints(GPT)[field.name] | None
+            setattr(settings, field.name, option(None, f"a field of model.GPT{default}", resume="model"))
     return settings
 
 
 def chosen(settings: object) -> dict[str, Any]:
-    values = {field.name: getattr(settings, field.name) for field in ADDED}
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: getattr(settings, name) for name in _ADDED_NAMES if getattr(settings, name) is not None}
 
 
-def _check_names(c: GPT) -> None:
+def check_fields(model: Model) -> None:
     """A field must not get its value from something else of the same name."""
-    added = {field.name for field in ADDED}
     owners = dict.fromkeys(_also_settings, "a setting")
-    for kind in type(c).__mro__[:-1]:
+    for kind in type(model).__mro__[:-1]:
         methods = [name for name, value in vars(kind).items() if inspect.isfunction(value)]
         owners |= dict.fromkeys(methods, f"a method of {kind.__name__}")
-        if kind.__module__.startswith("zoo."):
-            owners |= dict.fromkeys(added & inspect.get_annotations(kind).keys(), f"a field of {kind.__name__}")
-    if taken := sorted(owners.keys() & vars(c).keys()):
+        if kind.__module__.startswith("zoo.") and issubclass(kind, GPT):
+            owners |= dict.fromkeys(inspect.get_annotations(kind).keys() & _ADDED_NAMES, f"a field of {kind.__name__}")
+    if taken := sorted(owners.keys() & vars(model).keys()):
         raise Refusal(f"the model's field {taken[0]} has the name of {owners[taken[0]]}; rename it")
-    if set_here := [name for name in ("dropout", "tile", "router_loss") if getattr(c, name, 0)]:
-        raise Refusal(f"the model sets {set_here[0]}, which belongs to the run and comes from its settings")
+    if preset := [name for name in ("dropout", "router_loss") if getattr(model, name, 0)]:
+        raise Refusal(f"the model sets {preset[0]}, which belongs to the run and comes from its settings")
 
 
-def beyond(c: GPT, as_read_back: GPT) -> dict[str, Any]:
-    """What a checkpoint must say of `c` beside the usual keys, from which `as_read_back` came."""
-    differing = [name for name, value in vars(c).items() if value != getattr(as_read_back, name, MISSING)]
-    more = {name: getattr(c, name) for name in (*(f.name for f in ADDED), *differing) if name not in _OF_THE_RUN}
-    return more if type(c) is type(as_read_back) else more | {_CLASS: type(c).__name__}
+def differences(model: Model, stock: Model) -> dict[str, Any]:
+    """Returns what a checkpoint must say of `model`, if the usual keys give `stock`."""
+    values = {name: value for name, value in vars(model).items() if name not in REGULARISERS}
+    saved = {name: values[name] for name in _ADDED_NAMES if name in values}
+    saved |= {name: value for name, value in values.items() if value != getattr(stock, name, MISSING)}
+    return saved if type(model) is type(stock) else saved | {_CLASS: type(model).__name__}
 
 
-def _family_of(kind: type[GPT]) -> list[type[GPT]]:
-    return [kind, *(member for child in kind.__subclasses__() for member in _family_of(child))]
-
-
-def restored(c: GPT, saved: dict[str, Any]) -> GPT:
-    saved, kind = dict(saved), type(c)
+def restore(stock: Model, saved: dict[str, Any]) -> Model:
+    """Undoes `differences`."""
+    saved = dict(saved)
+    kind: Any = type(stock)
     if name := saved.pop(_CLASS, None):  # then it is not the class that the usual keys give, even if it has its name
-        others = {other.__name__: other for other in _family_of(GPT) if other is not kind}
+        others = {other.__name__: other for other in _with_subclasses(GPT) if other is not kind}
         if name not in others:
             raise Refusal(f"it was saved by a fork whose model is the class {name}, which this one does not have")
         kind = others[name]
     own = {field.name for field in fields(kind)}
-    if unknown := sorted(saved.keys() - own):
+    # Stored adapters on a bridged model may list the added fields, which never had an effect on it.
+    if unknown := sorted(saved.keys() - own - {*_ADDED_NAMES}):
         raise Refusal(f"it was saved by a fork whose model has the field {unknown[0]}, which this one does not have")
-    usual = {key: value for key, value in vars(c).items() if key in own}
-    return kind(**usual | {key: _as_tuples(value) for key, value in saved.items()})
+    return kind(**{name: _as_tuples(value) for name, value in (vars(stock) | saved).items() if name in own})
+
+
+def _with_subclasses(kind: type[GPT]) -> list[type[GPT]]:
+    return [kind, *(member for child in kind.__subclasses__() for member in _with_subclasses(child))]
 
 
 def _as_tuples(value: Any) -> Any:

@@ -2,27 +2,15 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import model
 from layers.grouped import Groups
 from layers.notes import Notes
-from model import Shapes, Unit, Weights
+from layers.unit import Shapes, Unit, Weights
+from model import attention_shapes, linear
 from zoo import configs, experts
-
-_DEFAULTS = {  # what transformers takes for a key that is absent
-    "head_dim": 64,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 150000,
-    "attention_bias": True,
-    "sliding_window": 128,
-    "swiglu_alpha": 1.702,
-    "swiglu_limit": 7.0,
-}
-_YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
 
 @dataclass(frozen=True)
@@ -31,24 +19,24 @@ class GptOss(experts.Mixture):
     swiglu_limit: float = 7.0
 
     def mlp(self, w: Weights, x: Tensor, notes: Notes) -> Tensor:
-        logits = model.linear(w, "mlp.router", x)
-        picks = experts._route(self, logits, notes)
-        shares = logits.gather(2, picks).softmax(-1)  # (B, T, k)
-        groups = Groups(picks, self.n_experts)
+        logits = linear(w, "mlp.router", x)
+        indices = experts.route(self, logits, notes)
+        routing_weights = logits.gather(2, indices).softmax(-1)  # (B, T, k)
+        groups = Groups(indices, self.n_experts)
         project = partial(groups.project, w, transposed=True)
         both = project("mlp.experts.gate_up_proj", groups.spread(x), w["mlp.experts.gate_up_proj_bias"])
         gate, up = both.unflatten(-1, (-1, 2)).unbind(-1)  # they alternate
         gate = gate.clamp(max=self.swiglu_limit)
         up = up.clamp(-self.swiglu_limit, self.swiglu_limit)
         hidden = (up + 1) * (gate * torch.sigmoid(self.swiglu_alpha * gate))
-        # The shares apply before the last product, and to its bias apart, so backward has no need of its output.
-        bias = torch.zeros_like(logits).scatter(2, picks, shares) @ w["mlp.experts.down_proj_bias"]
-        weighed = hidden * groups.sorted(shares[..., None])
-        return bias + groups.summed(project("mlp.experts.down_proj", weighed))
+        # The routing weights apply before the last matmul, and to its bias apart, so backward does not need its output.
+        bias = torch.zeros_like(logits).scatter(2, indices, routing_weights) @ w["mlp.experts.down_proj_bias"]
+        weighted = hidden * groups.sorted(routing_weights[..., None])
+        return bias + groups.summed(project("mlp.experts.down_proj", weighted))
 
     def shapes(self, layer: int) -> Shapes:
         E, C, width = self.n_experts, self.n_embd, self.expert_width
-        return model.attention_shapes(self) | {
+        return attention_shapes(self) | {
             "self_attn.sinks": (self.n_head,),
             "mlp.router.weight": (E, C),
             "mlp.router.bias": (E,),
@@ -62,16 +50,16 @@ class GptOss(experts.Mixture):
         return replace(super().block(layer), transposed=True)
 
 
-def read(config: dict[str, Any]) -> GptOss:
-    config = _DEFAULTS | config
+def read(config: configs.Config) -> GptOss:
+    config = configs.with_defaults(config, "head_dim", "attention_bias")
     if not (config.get("rope_parameters") or config.get("rope_scaling")):
-        config["rope_scaling"] = _YARN
+        config["rope_scaling"] = configs.transformers_class(config)().rope_parameters | {"rope_theta": None}
     fields = configs.common(config)
     return GptOss(
         **fields,
         **experts.read_sizes(config, "intermediate_size"),
         biases=configs.ATTENTION if config["attention_bias"] else (),
         windows=configs.windows(config, [layer % 2 == 0 for layer in range(fields["n_layer"])]),
-        swiglu_alpha=float(config["swiglu_alpha"]),
-        swiglu_limit=float(config["swiglu_limit"]),
+        swiglu_alpha=float(config.get("swiglu_alpha", GptOss.swiglu_alpha)),
+        swiglu_limit=float(config.get("swiglu_limit", GptOss.swiglu_limit)),
     )

@@ -1,16 +1,14 @@
 """Mistral 3 (ministral3: Ministral 3, Devstral 2, Medium 3.5): Llama with YaRN, and queries that grow with position."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from common.errors import Refusal
 from layers.notes import Notes
-from model import GPT, Weights
+from layers.unit import Weights
+from model import GPT
 from zoo import configs
-
-_DEFAULTS = {"head_dim": 128, "rms_norm_eps": 1e-5, "pad_token_id": 11, "sliding_window": None}  # as in transformers
 
 
 @dataclass(frozen=True)
@@ -24,8 +22,8 @@ class Mistral3(GPT):
         return q * scale[..., None, None].to(q.dtype), k, v
 
 
-def read(config: dict[str, Any]) -> Mistral3:
-    config = _DEFAULTS | config
+def read(config: configs.Config) -> Mistral3:
+    config = configs.with_defaults(config, "head_dim", "pad_token_id", "sliding_window")
     rope = configs.rope_of(config)
     if "llama_4_scaling_beta" not in rope:
         raise Refusal("rope_parameters must give llama_4_scaling_beta")
@@ -39,7 +37,8 @@ def read(config: dict[str, Any]) -> Mistral3:
     )
 
 
-def _for_vllm(config: dict[str, Any]) -> dict[str, Any]:
-    """The queries' growth as vLLM reads it, which does not look for it among the rotary parameters."""
-    rope, context = configs.rope_of(config), "original_max_position_embeddings"
+def scaling_for_vllm(config: configs.Config) -> configs.Config:
+    """vLLM does not look for the queries' growth among the rotary parameters, so checkpoints have it twice."""
+    rope = configs.rope_of(config)
+    context = "original_max_position_embeddings"
     return {"beta": rope["llama_4_scaling_beta"], context: rope[context]}

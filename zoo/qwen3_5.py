@@ -1,9 +1,9 @@
 """Qwen3.5, dense or with experts: three layers in four have a gated delta net, and the fourth gated attention.
 
-Its norms scale by 1 + w. B rows, T positions, C width; the delta net has G key heads and H value heads.
+Its norms scale by 1 + w. B sequences, T positions, C width; the delta net has G key heads and H value heads.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,20 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-import model
 from common.errors import Refusal
 from layers import rotary
 from layers.delta import CHUNK, gated_delta_rule
 from layers.notes import Notes
-from model import GPT, Shapes, Unit, Weights, linear
+from layers.unit import Shapes, Weights
+from model import GPT, attention_shapes, is_norm_scale, linear, swiglu, swiglu_shapes
 from zoo import configs, experts
 
-_DELTA_SIZES = {  # each field's key, and what transformers takes if that is absent
-    "key_heads": ("linear_num_key_heads", 16),
-    "value_heads": ("linear_num_value_heads", 32),
-    "key_size": ("linear_key_head_dim", 128),
-    "value_size": ("linear_value_head_dim", 128),
-    "taps": ("linear_conv_kernel_dim", 4),
+_DELTA_SIZES = {
+    "key_heads": "linear_num_key_heads",
+    "value_heads": "linear_num_value_heads",
+    "key_size": "linear_key_head_dim",
+    "value_size": "linear_value_head_dim",
+    "taps": "linear_conv_kernel_dim",
 }
 _DELTA_OUT, _ATTENTION_OUT = "linear_attn.out_proj", "self_attn.o_proj"
 
@@ -48,7 +48,7 @@ class Qwen35(GPT):
         return linear(w, _DELTA_OUT, notes.across(_before_delta, partial(_delta_net, self), w, x))
 
     def qkv(self, w: Weights, x: Tensor, notes: Notes) -> tuple[Tensor, ...]:
-        """With a gate for attention's output."""
+        """Also returns a gate for attention's output."""
         q, gate = linear(w, "self_attn.q_proj", x).unflatten(-1, (-1, 2, self.head_dim)).unbind(-2)
         k, v = (linear(w, f"self_attn.{p}_proj", x).unflatten(-1, (-1, self.head_dim)) for p in "kv")
         q, k = self.norm(w, "self_attn.q_norm", q), self.norm(w, "self_attn.k_norm", k)
@@ -61,11 +61,11 @@ class Qwen35(GPT):
         return super().attend(w, qkv[:3], notes) * qkv[3]
 
     def shapes(self, layer: int) -> Shapes:
-        mixing = _attention_shapes(self) if layer in self.attention_layers else _delta_shapes(self)
+        mixing = _gated_attention_shapes(self) if layer in self.attention_layers else _delta_shapes(self)
         return mixing | self.feed_forward_shapes()
 
     def feed_forward_shapes(self) -> Shapes:
-        return model.mlp_shapes(self, self.n_hidden)
+        return swiglu_shapes(self, "mlp")
 
     def norm(self, w: Weights, name: str, x: Tensor) -> Tensor:  # in bfloat16, 1 + w would lose most of w
         return (F.rms_norm(x.float(), x.shape[-1:], eps=self.norm_eps) * (1 + w[f"{name}.weight"].float())).to(x.dtype)
@@ -75,7 +75,7 @@ class Qwen35(GPT):
             return torch.empty(n).uniform_(0.01, 16, generator=generator).log()
         if name.endswith(("dt_bias", "linear_attn.norm.weight")):
             return torch.ones(n)
-        if name.endswith("norm.weight") or name in model._scales(self):
+        if is_norm_scale(self, name):
             return torch.zeros(n)
         return super().init(name.replace(_DELTA_OUT, _ATTENTION_OUT), n, generator)
 
@@ -86,7 +86,7 @@ class Qwen35(GPT):
 
     @property
     def channels(self) -> tuple[int, int, int]:
-        """Of the delta net's queries, keys and values."""
+        """The widths of the delta net's queries, keys and values."""
         return self.key_heads * self.key_size, self.key_heads * self.key_size, self.value_heads * self.value_size
 
 
@@ -94,21 +94,15 @@ class Qwen35(GPT):
 class Qwen35Moe(Qwen35, experts.Mixture):
     """n_hidden is the width of the shared expert, which every token passes through."""
 
-    def block(self, layer: int) -> Unit:
-        return replace(super().block(layer), pieces=experts.SWIGLU_PIECES)
-
     def mlp(self, w: Weights, x: Tensor, notes: Notes) -> Tensor:
         logits = linear(w, "mlp.gate", x)
-        return _experts(self, w, x, logits, experts._route(self, logits, notes))
+        indices = experts.route(self, logits, notes)
+        shared = linear(w, "mlp.shared_expert_gate", x).sigmoid() * swiglu(w, "mlp.shared_expert", x)
+        return shared + experts.swiglu(self, w, x, indices, logits.float().gather(2, indices).softmax(-1))
 
     def feed_forward_shapes(self) -> Shapes:
-        shared = model.mlp_shapes(self, self.n_hidden, "mlp.shared_expert")
+        shared = swiglu_shapes(self, "mlp.shared_expert")
         return experts.swiglu_shapes(self) | shared | {"mlp.shared_expert_gate.weight": (1, self.n_embd)}
-
-
-def _experts(c: Qwen35Moe, w: Weights, x: Tensor, logits: Tensor, picks: Tensor) -> Tensor:
-    shared = linear(w, "mlp.shared_expert_gate", x).sigmoid() * model.mlp(w, x, "mlp.shared_expert")
-    return shared + experts.swiglu(c, w, x, picks, logits.float().gather(2, picks).softmax(-1))
 
 
 def _before_delta(w: Weights, x: Tensor, notes: Notes) -> tuple[Tensor, ...]:
@@ -117,30 +111,31 @@ def _before_delta(w: Weights, x: Tensor, notes: Notes) -> tuple[Tensor, ...]:
     return qkv, z, g, b.float().sigmoid()
 
 
-def _delta_net(c: Qwen35, w: Weights, projected: tuple[Tensor, ...], notes: Notes) -> Tensor:  # -> (B, T, H·Dv)
+def _delta_net(model: Qwen35, w: Weights, projected: tuple[Tensor, ...], notes: Notes) -> Tensor:  # -> (B, T, H·Dv)
     qkv, *gates = projected
     taps = w["linear_attn.conv1d.weight"].flatten(1).T
-    by_channel = (*qkv.split(c.channels, -1), *taps.split(c.channels, -1), *gates)
-    heads = partial(_delta_heads, c, w["linear_attn.norm.weight"])
-    if not c.tile:
+    by_channel = (*qkv.split(model.channels, -1), *taps.split(model.channels, -1), *gates)
+    heads = partial(_delta_heads, model, w["linear_attn.norm.weight"])
+    if not notes.tiled:
         return heads(*by_channel)
-    # In long rows, only one key head's activations exist at a time.
-    by_head = zip(*(t.chunk(c.key_heads, -1) for t in by_channel))
-    return torch.cat([checkpoint(heads, *parts, use_reentrant=False) for parts in by_head], dim=-1)
+    # In long sequences, only one key head's activations exist at a time.
+    by_head = zip(*(t.chunk(model.key_heads, -1) for t in by_channel))
+    return torch.cat([checkpoint(heads, *inputs, use_reentrant=False) for inputs in by_head], dim=-1)
 
 
-def _delta_heads(c: Qwen35, scale: Tensor, *by_channel: Tensor) -> Tensor:
+def _delta_heads(model: Qwen35, scale: Tensor, *by_channel: Tensor) -> Tensor:
     q, k, v, q_taps, k_taps, v_taps, z, g, beta = by_channel
-    q = _unit_length(_convolve(q, q_taps).unflatten(-1, (-1, c.key_size))) * c.key_size**-0.5
-    k = _unit_length(_convolve(k, k_taps).unflatten(-1, (-1, c.key_size)))
-    v = _convolve(v, v_taps).unflatten(-1, (-1, c.value_size))
+    q = _unit_length(_convolve(q, q_taps).unflatten(-1, (-1, model.key_size))) * model.key_size**-0.5
+    k = _unit_length(_convolve(k, k_taps).unflatten(-1, (-1, model.key_size)))
+    v = _convolve(v, v_taps).unflatten(-1, (-1, model.value_size))
     y = gated_delta_rule(q.to(z.dtype), k.to(z.dtype), v.to(z.dtype), g, beta)
-    return (F.rms_norm(y, y.shape[-1:], eps=c.norm_eps) * scale).flatten(2) * F.silu(z)
+    return (F.rms_norm(y, y.shape[-1:], eps=model.norm_eps) * scale).flatten(2) * F.silu(z)
 
 
 def _convolve(x: Tensor, taps: Tensor) -> Tensor:
-    """Each channel over its own last few positions, in fp32, and then SiLU: (B, T, C), (taps, C) -> (B, T, C)."""
-    padded, taps = F.pad(x, (0, 0, taps.size(0) - 1, 0)), taps.float()
+    """Convolves each channel over its own last few positions, in fp32, and applies SiLU. `taps` is (taps, C)."""
+    padded = F.pad(x, (0, 0, taps.size(0) - 1, 0))
+    taps = taps.float()
     y = x * taps[-1]
     for i in range(taps.size(0) - 1):
         y = y.addcmul(padded.narrow(1, i, x.size(1)), taps[i])
@@ -151,37 +146,32 @@ def _unit_length(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
-def _attention_shapes(c: Qwen35) -> Shapes:
-    shapes = model.attention_shapes(c)
+def _gated_attention_shapes(model: Qwen35) -> Shapes:
+    shapes = attention_shapes(model)
     with_gate = {name: (2 * shape[0], *shape[1:]) for name, shape in shapes.items() if ".q_proj." in name}
     return shapes | with_gate
 
 
-def _delta_shapes(c: Qwen35) -> Shapes:
-    C, H, V = c.n_embd, c.value_heads, c.channels[2]
+def _delta_shapes(model: Qwen35) -> Shapes:
+    C, H, V = model.n_embd, model.value_heads, model.channels[2]
     return {
         "input_layernorm.weight": (C,),
-        "linear_attn.in_proj_qkv.weight": (sum(c.channels), C),
+        "linear_attn.in_proj_qkv.weight": (sum(model.channels), C),
         "linear_attn.in_proj_z.weight": (V, C),
         "linear_attn.in_proj_a.weight": (H, C),
         "linear_attn.in_proj_b.weight": (H, C),
-        "linear_attn.conv1d.weight": (sum(c.channels), 1, c.taps),
+        "linear_attn.conv1d.weight": (sum(model.channels), 1, model.taps),
         "linear_attn.A_log": (H,),
         "linear_attn.dt_bias": (H,),
-        "linear_attn.norm.weight": (c.value_size,),
+        "linear_attn.norm.weight": (model.value_size,),
         "linear_attn.out_proj.weight": (C, V),
         "post_attention_layernorm.weight": (C,),
     }
 
 
-def _fields(config: dict[str, Any]) -> dict[str, Any]:
-    usual = {
-        "head_dim": 256,
-        "partial_rotary_factor": 0.25,
-        "full_attention_interval": 4,
-        **dict(_DELTA_SIZES.values()),
-    }
-    config = usual | config
+def _fields(config: configs.Config) -> dict[str, Any]:
+    config = configs.with_defaults(config, "head_dim", *_DELTA_SIZES.values())
+    config = {"partial_rotary_factor": 0.25, "full_attention_interval": 4} | config  # transformers' class hides these
     configs.refuse(config, "mlp_only_layers", "use_sliding_window")
     if not config.get("attn_output_gate", True):
         raise Refusal("attn_output_gate=False is not implemented")
@@ -189,12 +179,12 @@ def _fields(config: dict[str, Any]) -> dict[str, Any]:
         raise Refusal(f"output_gate_type={config['output_gate_type']!r} is not implemented")
     # For text, the three kinds of position that mrope tells apart are all the same.
     fields = configs.common(config, own_rope_keys=("partial_rotary_factor", "mrope_section", "mrope_interleaved"))
-    fields |= {name: configs.size(config, key) for name, (key, _) in _DELTA_SIZES.items()}
+    fields |= {name: configs.size(config, key) for name, key in _DELTA_SIZES.items()}
     if fields["value_heads"] % fields["key_heads"]:
         raise Refusal("linear_num_key_heads must divide linear_num_value_heads")
     rotary_size = int(fields["head_dim"] * configs.rope_of(config)["partial_rotary_factor"])
     if rotary_size % 2 or not 0 < rotary_size <= fields["head_dim"]:
-        raise Refusal(f"partial_rotary_factor gives {rotary_size} channels, and must give an even share of a head")
+        raise Refusal(f"partial_rotary_factor gives {rotary_size} channels, and must give an even number within a head")
     kinds = configs.layer_types(config, ("linear_attention", "full_attention"))
     every = configs.size(config, "full_attention_interval")
     if kinds:
@@ -209,11 +199,11 @@ def _fields(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read(config: dict[str, Any]) -> Qwen35:
+def read(config: configs.Config) -> Qwen35:
     return Qwen35(**_fields(config))
 
 
-def read_moe(config: dict[str, Any]) -> Qwen35Moe:
+def read_moe(config: configs.Config) -> Qwen35Moe:
     if config.get("norm_topk_prob") is False:
         raise Refusal("norm_topk_prob=False is not implemented for this family")
     shared = {"intermediate_size": configs.size(config, "shared_expert_intermediate_size")}

@@ -1,40 +1,36 @@
 """Qwen3-MoE (30B-A3B, 235B-A22B): Qwen3's attention, and SwiGLU experts in place of the MLP."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
-import model
 from layers.notes import Notes
-from model import Shapes, Unit, Weights
+from layers.unit import Shapes, Weights
+from model import attention_shapes, linear
 from zoo import configs, experts
 
 
 @dataclass(frozen=True)
 class Qwen3Moe(experts.Mixture):
-    renormalise: bool = True  # the chosen experts' shares add up to 1
+    renormalise: bool = True  # the chosen experts' routing weights add up to 1
     dense_layers: tuple[int, ...] = ()
 
     def mlp(self, w: Weights, x: Tensor, notes: Notes) -> Tensor:
         if "mlp.gate.weight" not in w:
             return super().mlp(w, x, notes)
-        logits = model.linear(w, "mlp.gate", x)
-        picks = experts._route(self, logits, notes)
+        logits = linear(w, "mlp.gate", x)
+        indices = experts.route(self, logits, notes)
         logits = logits.float()
-        shares = logits.gather(2, picks).softmax(-1) if self.renormalise else logits.softmax(-1).gather(2, picks)
-        return experts.swiglu(self, w, x, picks, shares)
+        weights = logits.gather(2, indices).softmax(-1) if self.renormalise else logits.softmax(-1).gather(2, indices)
+        return experts.swiglu(self, w, x, indices, weights)
 
     def shapes(self, layer: int) -> Shapes:
         if layer in self.dense_layers:
             return super().shapes(layer)
-        return model.attention_shapes(self) | experts.swiglu_shapes(self)
-
-    def block(self, layer: int) -> Unit:
-        return replace(super().block(layer), pieces=experts.SWIGLU_PIECES)
+        return attention_shapes(self) | experts.swiglu_shapes(self)
 
 
-def read(config: dict[str, Any]) -> Qwen3Moe:
+def read(config: configs.Config) -> Qwen3Moe:
     configs.refuse(config, "shared_expert_intermediate_size")
     fields = configs.common(config)
     layers = range(fields["n_layer"])

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from common.errors import Refusal
 from layers.attention import attend
 from layers.grouped import Groups
-from layers.lora import A, B, _is_stack, linear
+from layers.lora import A, B, is_expert_stack, linear
 from layers.notes import Notes
 
 OURS = "nanomega"
@@ -58,7 +58,7 @@ ExpertsInterface.register(OURS, _experts)
 def attribute_of(name: str) -> str:
     """Where in a layer a tensor of that name is put. An adapter becomes an attribute of its module."""
     matrix, adapter, _ = name.partition(".lora_")
-    return f"{matrix}{'_' if _is_stack(matrix) else '.'}lora_{name[-8]}" if adapter else name
+    return f"{matrix}{'_' if is_expert_stack(matrix) else '.'}lora_{name[-8]}" if adapter else name
 
 
 def _adapters(module: nn.Module, start: str, name: str) -> dict[str, Tensor]:

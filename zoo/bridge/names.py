@@ -1,61 +1,37 @@
-"""What a bridged model's files call its tensors, by transformers' own rules for loading them."""
+"""Finds what a bridged model's files call its tensors, by transformers' own rules for loading them."""
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from common.errors import Refusal
-from model import Shapes, Unit
-from zoo.names import Arrangement
+from layers.unit import Unit
+from zoo.names import TensorNames
 
-_STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])  # the conversions that move no byte
+_STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])  # these conversions move no byte
 
 
-@dataclass(frozen=True)
-class Renamed(Arrangement):
-    """Whatever no layer takes is carried."""
+def find(whole: Any, units: list[Unit], stored: Collection[str]) -> TensorNames:
+    """`whole` is transformers' model, and `stored` has the files' names. Whatever no unit takes is carried."""
+    from transformers import conversion_mapping, core_model_loading
 
-    parts: Any = None
-    in_files: dict[str, list[str]] = field(default_factory=dict)  # for a stack, its pieces in order
-    taken: frozenset[str] = frozenset()
+    rules = conversion_mapping.get_model_conversion_mapping(whole)
+    converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
+    renamings = [rule for rule in rules if rule not in converters]
+    tensors = whole.state_dict()
+    head = next(f"{name}.weight" for name, module in whole.named_modules() if module is whole.get_output_embeddings())
+    wanted = {name for unit in units for name in unit.full_shapes} | {head}
 
-    def fitted_to(self, names: Collection[str], units: list[Unit]) -> "Renamed":
-        from transformers import conversion_mapping  # fmt: skip
-        from transformers import core_model_loading as loading
-
-        whole = self.parts.whole
-        rules, state = conversion_mapping.get_model_conversion_mapping(whole), whole.state_dict()
-        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        renamings = [rule for rule in rules if rule not in converters]
-        wanted = {name for unit in units for name in unit.named} | {self._tied_head()}
-        found = defaultdict(list)
-        for name in names:
-            ours, pattern = loading.rename_source_key(name, renamings, converters, whole.base_model_prefix, state)
-            ours, pattern = (ours, pattern) if ours in state else (name, None)
-            rule = next((rule for rule in converters if pattern in rule.source_patterns), None)
-            if ours in wanted and rule and [type(step).__name__ for step in rule.operations] not in _STACKING:
-                raise Refusal(f"{name} is stored in a form that transformers converts, and the bridge cannot")
-            expert = [int(word) for word in name.split(".") if word.isdigit()]
-            found[ours].append((expert, rule.source_patterns.index(pattern) if rule else 0, name))
-        in_files = {ours: [name for *_, name in sorted(found[ours])] for ours in wanted & found.keys()}
-        return replace(self, in_files=in_files, taken=frozenset(name for its in in_files.values() for name in its))
-
-    def _tied_head(self) -> str:
-        head = self.parts.whole.get_output_embeddings()
-        return next(f"{name}.weight" for name, module in self.parts.whole.named_modules() if module is head)
-
-    def is_carried(self, name: str) -> bool:
-        return name not in self.taken
-
-    def rename(self, name: str) -> str:
-        name = {"lm_head.weight": self._tied_head(), "model.embed_tokens.weight": self.parts.tables[1]}.get(name, name)
-        return self.in_files.get(name, [name])[0]
-
-    def names(self, unit: Unit, name: str) -> Shapes:
-        shape, pieces = unit.shapes[name], self.in_files.get(unit.prefix + name, [unit.prefix + name])
-        if len(pieces) == 1:
-            return {pieces[0]: shape}
-        if len(shape) != 3 or len(pieces) % shape[0]:
-            raise Refusal(f"the files have {len(pieces)} tensors for {unit.prefix}{name}, whose shape is {shape}")
-        return dict.fromkeys(pieces, (shape[1] * shape[0] // len(pieces), shape[2]))
+    found = defaultdict(list)
+    for in_file in stored:
+        prefix = whole.base_model_prefix
+        name, pattern = core_model_loading.rename_source_key(in_file, renamings, converters, prefix, tensors)
+        if name not in tensors:
+            name, pattern = in_file, None
+        rule = next((rule for rule in converters if pattern in rule.source_patterns), None)
+        if name in wanted and rule and [type(step).__name__ for step in rule.operations] not in _STACKING:
+            raise Refusal(f"{in_file} is stored in a form that transformers converts, and the bridge cannot")
+        expert = [int(word) for word in in_file.split(".") if word.isdigit()]
+        found[name].append((expert, rule.source_patterns.index(pattern) if rule else 0, in_file))
+    in_files = {name: [in_file for *_, in_file in sorted(found[name])] for name in wanted & found.keys()}
+    return TensorNames(in_files, in_files.get(head, [head])[0], own_prefixes=())

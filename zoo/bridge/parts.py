@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.errors import Refusal
-from layers import measure
+from layers import meter
 from layers.notes import Notes
 from layers.unit import Unit, Weights
 from zoo.bridge import kernels
@@ -47,8 +47,8 @@ class _Trace(TorchDispatchMode):
         self.operations: list[tuple] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        self.operations.append((op.__name__, measure._layout(args), kwargs))
-        return measure._call(op, args, kwargs or {})
+        self.operations.append((op.__name__, meter.layout_of(args), kwargs))
+        return meter.cached_call(op, args, kwargs or {})
 
 
 class _Kind:
@@ -72,7 +72,7 @@ class _Kind:
         return [leaf for leaf in self.arguments(x)[0] if isinstance(leaf, Tensor)]
 
 
-def _block(kind: _Kind, w: Weights, x: Tensor, notes: Notes | None = None) -> Tensor:
+def _block(kind: _Kind, w: Weights, x: Tensor, notes: Notes) -> Tensor:
     leaves = list(kind._leaves)
     for place, tensor in zip(kind._places, _tensor_arguments(x.detach(), kind._number) if kind._places else ()):
         leaves[place] = tensor
@@ -80,7 +80,7 @@ def _block(kind: _Kind, w: Weights, x: Tensor, notes: Notes | None = None) -> Te
     w = {kernels.attribute_of(name): t for name, t in w.items()} | constants
     call = partial(functional_call, kind._layer, w, (x, *args), kwargs, tie_weights=False)
     if kind._routes:
-        with kernels.RememberedRouting(notes or Notes(), x):
+        with kernels.RememberedRouting(notes, x):
             y = call()
     else:
         y = call()
@@ -228,7 +228,7 @@ class Parts:
         kwargs = {key: _WriteOnly() if isinstance(it, dict) else it for key, it in kwargs.items()}
         tree = pytree.tree_structure((args, kwargs))
         on_meta = {name: t.to("meta") for name, t in (buffers | tensors).items()}
-        with measure._FusedAttention(), torch.no_grad(), _Trace() as trace:
+        with meter.FusedAttention(), torch.no_grad(), _Trace() as trace:
             y = functional_call(layer, on_meta, (x.to("meta"), *args), kwargs, tie_weights=False)
         if pytree.tree_structure((args, kwargs)) != tree:
             raise Refusal("leaves tensors for later layers")
@@ -277,7 +277,7 @@ class Parts:
         ends = [{*self._first.values()}, {*self._last.values()}]
         ends = [ends[0] | ends[1]] * 2 if ends[0] & ends[1] else ends
         buffers = dict(whole.named_buffers()).keys()
-        self.ends = [
+        self.ends: list[dict[str, Any]] = [
             dict(
                 shapes={n: tuple(t.shape) for n, t in stored(whole).items() if n in end},
                 frozen=frozenset(end & buffers),

@@ -1,33 +1,27 @@
-"""Fills the host state from stored tensors, a block at a time. Each rank reads its own share."""
+"""Fills the host state from stored tensors, a block at a time. Each rank reads its own shard."""
 
-import math
 import os
 from collections.abc import Collection, Container
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from checkpoint import checksums, tensors
-from checkpoint.decoding import as_float32
-from checkpoint.tensors import Stored, dtype_of
+from checkpoint.tensors import Tensors, as_float32, dtype_of
 from common import host
 from common.errors import Refusal
-from engine.ranks import Ranks
-from engine.state import HostState, Planes, States, each_block, raw
+from engine.state import HostState, Planes, States, each_block, raw, thread_pool
 from layers.quantised import CODES
 
-_AT_ONCE = 1 << 23  # elements: direct reads are fast when large
 _MAY_OVERFLOW = 253  # from this scale on, some of MXFP4's values are beyond fp32
 
 
-def fill(states: States, stored: dict[str, Stored], moments: bool, trusted: Container[str]) -> checksums.Tally:
+def fill(states: States, stored: Tensors, moments: bool, trusted: Container[str]) -> checksums.Tally:
     """`stored` has the units' tensors, and NAME.lo, NAME.m and NAME.v for those that have them. Dtypes need not agree.
 
     A packed tensor has NAME.codes and NAME.scales too. NAME.difference is added to its tensor.
-    Returns the checksums of what was read.
-    A value that is not finite is refused, but in `trusted` tensors.
+    A value that is not finite is refused, but in `trusted` tensors. Returns the checksums of what was read.
     """
     tally = checksums.Tally()
 
@@ -42,7 +36,8 @@ def fill(states: States, stored: dict[str, Stored], moments: bool, trusted: Cont
         tensor, kind = os.path.splitext(name)
         is_fp8 = stored[tensor + CODES].dtype == "F8_E4M3"
         if is_fp8 and kind != CODES:  # its scales are held in fp32
-            offset, scales = offset // 4, to.view(torch.float32).numpy()
+            offset //= 4
+            scales = to.view(torch.float32).numpy()
             bits = stored[name].read(offset, len(scales))
             scales[:] = as_float32(bits, stored[name].dtype)
             may_not_be_finite = not np.abs(scales).max() < 1e35
@@ -54,13 +49,15 @@ def fill(states: States, stored: dict[str, Stored], moments: bool, trusted: Cont
                 may_not_be_finite = kind != CODES and bits.max() >= _MAY_OVERFLOW
         tally.add(name, bits, offset)
         if may_not_be_finite:
-            _checksums(stored, [tensor])
+            checksums_of(stored, [tensor])
 
     def fill_block(state: HostState, tensor: str, offset: int, to: Planes) -> None:
-        name, n = state.unit.prefix + tensor, len(to.weight)
+        name = state.unit.prefix + tensor
+        n = len(to.weight)
         if state.unit.packed:
             return copy_packed(name, offset, to.weight)
-        dtype, has_low_half = stored[name].dtype, f"{name}.lo" in stored
+        dtype = stored[name].dtype
+        has_low_half = f"{name}.lo" in stored
         if f"{name}.difference" in stored:
             difference = read(f"{name}.difference", offset, n).view(np.float32)
             to.write(torch.from_numpy(as_float32(read(name, offset, n), dtype) + difference))
@@ -82,22 +79,22 @@ def fill(states: States, stored: dict[str, Stored], moments: bool, trusted: Cont
             read(f"{name}.m", offset, n, to.m)
             read(f"{name}.v", offset, n, to.v)
 
-    each_block(states, fill_block, "loading", write=True, size=_AT_ONCE)
+    each_block(states, fill_block, "loading", write=True, size=tensors.AT_ONCE)
     return tally
 
 
-def _checksums(stored: dict[str, Stored], names: Collection[str]) -> dict[str, str]:
-    """Of tensors that no state holds in that form. A decoded value that is not finite is refused."""
+def checksums_of(stored: Tensors, names: Collection[str]) -> dict[str, str]:
+    """Reads tensors that no state holds in that form. A decoded value that is not finite is refused."""
     tally = checksums.Tally()
 
-    def add(name: str, offset: int) -> None:
-        bits = stored[name].read(offset, min(_AT_ONCE, math.prod(stored[name].shape) - offset))
+    def add(name: str, offset: int, n: int) -> None:
+        bits = stored[name].read(offset, n)
         tally.add(name, bits, offset)
         if stored[name].dtype == "F32" and not tensors.finite(bits, "F32"):
             raise Refusal(f"{stored[name].path}: {name} holds a non-finite value")
 
-    blocks = [(name, offset) for name in names for offset in range(0, math.prod(stored[name].shape), _AT_ONCE)]
-    with ThreadPoolExecutor(min(16, host.cores())) as pool:
+    blocks = [(name, *block) for name in names for block in tensors.blocks(stored[name])]
+    with thread_pool(min(16, host.cores())) as pool:
         done = pool.map(lambda block: add(*block), blocks)
         list(tqdm(done, "checking the base", len(blocks), delay=1, leave=False, disable=None))
-    return tally.totals(Ranks.alone())
+    return tally.totals()

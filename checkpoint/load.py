@@ -1,0 +1,218 @@
+"""Loads a folder into the host state: finds each unit's tensors in its files, and checks what was read."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checkpoint import adapter, carried, fill, quantised, tensors
+from checkpoint.folder import INDEX, SINGLE_FILE, Folder, with_files
+from checkpoint.save import SaveAs
+from checkpoint.tensors import Joined, Stored, Tensors, dtype_of
+from common import fingerprint, hub
+from common.errors import Refusal, warn
+from engine.ranks import Ranks
+from engine.state import States
+from layers.architecture import RunOptions
+from layers.lora import A, B
+from layers.quantised import CODES, SCALES
+from layers.unit import Unit
+from zoo.names import TensorNames
+
+_FLOATS = ("F32", "BF16", "F16")
+_OF_PACKED = "packed-"  # begins a base's checksum that is over codes and scales, and not over decoded values
+
+
+class Loaded(NamedTuple):
+    stored: Tensors  # under the units' full names
+    save_as: SaveAs  # how a checkpoint keeps the layout of these files
+    base_checksum: str  # of the full weights, for adapters to record
+
+    def row(self, name: str, i: int) -> np.ndarray:
+        """Reads a row of a matrix as the files have it, in fp32."""
+        matrix = self.stored[name]
+        return tensors.as_float32(matrix.read(i * matrix.shape[1], matrix.shape[1]), matrix.dtype)
+
+
+def load(folder: Folder, states: States, ranks: Ranks, optimizer: bool = False) -> Loaded:
+    """Fills the host state with the weights, and with Adam's moments too if asked. All ranks must call this.
+
+    The dtypes need not agree. An adapter is merged into its base, unless `states` have its tensors. A wrong checksum
+    is refused with the moments, and is a warning without them.
+    """
+    # An adapter belongs to its base's weights as peft reads them, and so without their low halves.
+    loaded, changed = _load(folder, states, ranks, optimizer, low_halves=not (folder.adapter or _has_adapters(states)))
+    for path in changed:
+        if optimizer:
+            raise folder.damaged(path)
+        warn(f"{path} has changed since it was saved; the weights are taken as they are")
+    if changed:  # a low half makes sense only beside the high half that it was saved with
+        loaded, _ = _load(folder, states, ranks, optimizer, low_halves=False)
+    return loaded
+
+
+def _has_adapters(states: States) -> bool:
+    return any(name.endswith(A) for state in states.values() for name in state.unit.shapes)
+
+
+def _load(folder: Folder, states: States, ranks: Ranks, optimizer: bool, low_halves: bool) -> tuple[Loaded, list[Path]]:
+    """Also returns the files whose checksums are wrong."""
+    expected = (folder.state or {}).get("checksums", {})
+
+    def read() -> Any:
+        stored, save_as = _full_weights(folder.base, states)
+        if folder.adapter:
+            stored, save_as = _with_adapter(folder, folder.adapter, states, stored, save_as)
+        if optimizer:
+            stored |= _optimizer_state(folder, states, stored)
+        elif low_halves and folder.state:
+            stored |= _low_halves(folder, stored)
+        present = {name: state for name, state in states.items() if state.unit.full_shapes.keys() <= stored.keys()}
+        # What has a checksum was finite when it was saved.
+        return stored, save_as, fill.fill(present, stored, optimizer, trusted=expected if optimizer else ())
+
+    stored, save_as, tally = ranks.together(read)
+    found = tally.totals(ranks)
+    if optimizer and carried.FILE in expected:
+        found[carried.FILE] = carried.checksum(folder.path / carried.FILE)
+    if folder.adapter and (wanted := folder.adapter.base_checksum):
+        actual = _base_checksum(folder, stored, found, packed=wanted.startswith(_OF_PACKED))
+        if actual != wanted:  # an adapter means nothing on other weights than it was trained with
+            raise Refusal(
+                f"{folder.base.name}, the base of the adapter {folder.name}, has changed: its checksum is "
+                f"{actual}, not {wanted}. {folder.adapter.way_to_base(folder.name)}"
+            )
+    checksum = _base_checksum(folder, stored, found, packed=any(state.unit.packed for state in states.values()))
+    wrong = [name for name in found.keys() & expected.keys() if found[name] != expected[name]]
+    changed = {stored[name].path if name in stored else folder.path / name for name in wrong}
+    return Loaded(stored, save_as, checksum), sorted(changed)
+
+
+def _base_checksum(folder: Folder, stored: Tensors, found: dict[str, str], packed: bool) -> str:
+    """Takes quantised tensors as `packed` or as decoded. What was loaded in the other form is read once more."""
+    names = {name for unit in folder.model.units() for name in unit.full_shapes}
+    quantised_names = {name for name in names if name + CODES in stored}
+    if packed:
+        names -= quantised_names
+        quantised_names = {name + suffix for name in quantised_names for suffix in (CODES, SCALES)}
+    found = found | fill.checksums_of(stored, quantised_names - found.keys())
+    record = {name: found.get(name) for name in names | quantised_names} | {"config": folder.config}
+    return (_OF_PACKED if packed else "") + fingerprint.of_record(record)
+
+
+def _optimizer_state(folder: Folder, states: States, weights: Tensors) -> Tensors:
+    """Finds the moments, and the low halves of bfloat16 weights."""
+    stored: Tensors = {}
+    for state in (state for state in states.values() if state.train):
+        path = folder.path / f"optimizer/{state.unit.name}.state"
+        stored |= tensors.index(path)
+        for name, shape in state.unit.full_shapes.items():
+            tensors.expect(stored, path, f"{name}.m", shape, ("F32",))
+            tensors.expect(stored, path, f"{name}.v", shape, ("F32",))
+            if weights[name].dtype == "BF16":
+                tensors.expect(stored, path, f"{name}.lo", shape, ("I16",))
+    return stored
+
+
+def _low_halves(folder: Folder, weights: Tensors) -> Tensors:
+    stored: Tensors = {}
+    for path in sorted(folder.path.glob("optimizer/*.state")):
+        try:
+            stored |= tensors.index(path)
+        except Refusal as error:
+            warn(f"{error}; the weights are taken without it")
+    wanted = {f"{name}.lo": tensor.shape for name, tensor in weights.items() if tensor.dtype == "BF16"}
+    return {name: tensor for name, tensor in stored.items() if wanted.get(name) == tensor.shape}
+
+
+def _with_adapter(
+    folder: Folder, lora: adapter.Adapter, states: States, stored: Tensors, save_as: SaveAs
+) -> tuple[Tensors, SaveAs]:
+    """Adds the adapter's tensors, or if `states` have no place for them, what they add to the base's matrices."""
+    adapted = folder.model.units(RunOptions(lora=lora.config))
+    shapes = {name: shape for unit in adapted for name, shape in unit.full_shapes.items() if name.endswith((A, B))}
+    if strays := sorted(lora.stored.keys() - shapes.keys()):
+        raise Refusal(f"the adapter {folder.name} has {strays[0]}, for which its base has no place")
+    for name, shape in shapes.items():
+        tensors.expect(lora.stored, folder.name, name, shape, _FLOATS)
+    if _has_adapters(states):
+        return stored | lora.stored, save_as
+    differences = adapter.differences(lora, folder.model.units())
+    merged = {piece for name in differences for piece in save_as.names.in_files.get(name, [name])}
+    unchanged = {name: tensor for name, tensor in save_as.carried.items() if name not in merged}  # even if frozen
+    stored = stored | {f"{name}.difference": difference for name, difference in differences.items()}
+    return stored, save_as._replace(carried=unchanged)
+
+
+def _full_weights(folder: Folder, states: States) -> tuple[Tensors, SaveAs]:
+    in_files = _all_tensors(folder)
+    names = folder.names_among(in_files)
+    units = [_without_adapters(state.unit) for state in states.values()]
+
+    # Checkpoints copy these from the source: what is no part of the model, and what bfloat16 would round though frozen.
+    copied = {name for name in in_files if names.is_carried(name)}
+    for state, unit in zip(states.values(), units):
+        rounded = unit.frozen if dtype_of(state.weight) == "BF16" and not state.train else ()
+        for name in unit.buffers.union(rounded):
+            pieces = names.of(unit, name).keys() & in_files.keys()
+            copied |= {piece for piece in pieces if name in unit.buffers or in_files[piece].dtype in ("F32", "F16")}
+    open_files = carried.OpenFiles()
+    published: Tensors = {name: open_files.hold(t) if name in copied else t for name, t in in_files.items()}
+
+    try:
+        decoded = quantised.decoded(published, folder.quantisation) if folder.quantisation else published
+    except Refusal as error:
+        raise Refusal(f"{folder.name}: {error}") from None
+    kept = {name: tensor for name, tensor in decoded.items() if name in copied or names.is_carried(name)}
+    weights = _take_all(folder, {name: t for name, t in decoded.items() if not names.is_carried(name)}, units, names)
+    if folder.quantisation:
+        weights |= quantised.codes_and_scales(published, units, folder.quantisation, names)
+    return weights, SaveAs(names, kept, open_files)
+
+
+def _without_adapters(unit: Unit) -> Unit:
+    return replace(unit, shapes={name: shape for name, shape in unit.shapes.items() if not name.endswith((A, B))})
+
+
+def _take_all(folder: Folder, left: Tensors, units: list[Unit], names: TensorNames) -> Tensors:
+    """Returns the units' tensors under their full names. Any that is missing, misshapen or left over is refused."""
+    if folder.model.tie_embeddings and names.head in left:
+        table = folder.model.token_tables[1]
+        embedding = names.in_files.get(table, [table])[0]
+        if not tensors.same(left.setdefault(embedding, left[names.head]), left.pop(names.head)):
+            raise Refusal(f"{folder.name} says that its embeddings are tied, but {names.head} differs from {embedding}")
+    found: Tensors = {}
+    for unit in units:
+        for name, shape in unit.shapes.items():
+            pieces: list[Any] = []
+            for piece, piece_shape in names.of(unit, name).items():
+                tensors.expect(left, folder.name, piece, piece_shape, (pieces[0].dtype,) if pieces else _FLOATS)
+                pieces.append(left.pop(piece))
+            found[unit.prefix + name] = pieces[0] if pieces[0].shape == shape else Joined(pieces, shape)
+    for name in sorted(left):
+        if not name.endswith("rotary_emb.inv_freq"):  # old files hold these, which are no weights
+            raise Refusal(f"{folder.name} has an extra tensor, {name}, that the model has no use for")
+    return found
+
+
+def _all_tensors(folder: Folder) -> dict[str, Stored]:
+    """Downloads the weights if need be, and lists them under the files' names."""
+    files = [SINGLE_FILE]
+    if (folder.path / INDEX).exists() and not (folder.path / SINGLE_FILE).exists():
+        weight_map = hub.read_json(folder.path / INDEX).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+            raise Refusal(f"{folder.name}/{INDEX} has no weight_map of file names")
+        files = sorted(set(weight_map.values()))
+    for file in files:
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise Refusal(f"{folder.name}/{INDEX} names the file {file}, which is outside the model's folder")
+    path = with_files(folder.name, folder.path, files)
+    if files == [SINGLE_FILE] and not (path / SINGLE_FILE).exists():
+        raise Refusal(f"{folder.name} has no {SINGLE_FILE}; pickled weights (pytorch_model.bin) are never read")
+    stored: dict[str, Stored] = {}
+    for file in files:
+        for name, tensor in tensors.index(path / file).items():
+            if stored.setdefault(name, tensor) is not tensor:
+                raise Refusal(f"{folder.name} holds the tensor {name} twice")
+    return stored

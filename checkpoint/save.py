@@ -1,0 +1,137 @@
+"""Writes the host state as a model's or an adapter's folder. Each rank writes its own shard, a block at a time."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from checkpoint import adapter, carried, checksums, tensors
+from checkpoint.folder import INDEX, STATE
+from checkpoint.tensors import Header, Stored, Tensors, dtype_of
+from common import fingerprint, hub
+from common.errors import Refusal
+from engine.disk import sync
+from engine.ranks import Ranks
+from engine.state import HostState, Planes, States, each_block, raw
+from zoo.names import TensorNames
+
+
+class SaveAs(NamedTuple):
+    """Says how a checkpoint's files hold its tensors."""
+
+    names: TensorNames = TensorNames()
+    carried: Tensors = {}  # these are copied from the source, under its names
+    open_files: object = None  # this keeps them readable
+    adapter: bool = False  # the files hold the trained tensors alone, as peft has them
+
+
+class NotFinite(Refusal):
+    """The state holds a value that could not be loaded again."""
+
+
+def saved_states(states: States, save_as: SaveAs) -> States:
+    """An adapter's folder leaves its base out."""
+    return {name: state for name, state in states.items() if state.train or not save_as.adapter}
+
+
+def _contents(states: States, optimizer: bool, save_as: SaveAs) -> dict[str, Header]:
+    """Returns the tensors in each file."""
+    files: dict[str, Header] = defaultdict(dict)
+    for segment, state in saved_states(states, save_as).items():
+        if state.unit.packed:
+            raise ValueError(f"{segment} is packed, and a checkpoint holds decoded weights")
+        dtype = "F32" if save_as.adapter else dtype_of(state.weight)
+        file = adapter.WEIGHTS if save_as.adapter else f"model-{segment}.safetensors"
+        for name in state.unit.shapes:
+            for in_file, shape in save_as.names.of(state.unit, name).items():
+                if in_file not in save_as.carried:
+                    files[file][in_file] = dtype, shape
+        if optimizer and state.train:
+            planes = {"m": "F32", "v": "F32"} | ({"lo": "I16"} if dtype == "BF16" else {})
+            for plane, plane_dtype in planes.items():
+                for name, shape in state.unit.full_shapes.items():
+                    files[f"optimizer/{segment}.state"][f"{name}.{plane}"] = plane_dtype, shape
+    contents = {file: tensors.whole_pages_first(header) for file, header in files.items()}
+    if save_as.carried:
+        contents[carried.FILE] = {name: (tensor.dtype, tensor.shape) for name, tensor in save_as.carried.items()}
+    return contents
+
+
+def _size(header: Header) -> int:
+    return sum(tensors.nbytes(dtype, shape) for dtype, shape in header.values())
+
+
+def _index(contents: dict[str, Header]) -> hub.Files:
+    weights = {file: header for file, header in contents.items() if file.startswith("model-")}
+    weight_map = {name: file for file, header in weights.items() for name in header}
+    index = {"metadata": {"total_size": sum(map(_size, weights.values()))}, "weight_map": weight_map}
+    return {INDEX: hub.to_json(index)} if weights else {}
+
+
+def file_names(states: States, files: hub.Files, optimizer: bool, save_as: SaveAs) -> list[str]:
+    """Lists what `write` creates."""
+    contents = _contents(states, optimizer, save_as)
+    return [*files, *contents, *_index(contents)]
+
+
+def write(folder: Path, states: States, files: hub.Files, ranks: Ranks, optimizer: bool, save_as: SaveAs) -> None:
+    """Writes the state and the small `files` into a new folder. All of it is on the disk when this returns.
+
+    The file STATE, if it is among them, gains the checksums. A value that is not finite raises `NotFinite`.
+    """
+    states = saved_states(states, save_as)
+    contents = _contents(states, optimizer, save_as)
+    headers = {file: tensors.header(header) for file, header in contents.items()}
+    beginnings = {name: data for name, data in (files | headers | _index(contents)).items() if name != STATE}
+    stored: dict[str, Stored] = {}
+    for file in headers.keys() - {carried.FILE}:
+        stored |= tensors.entries(folder / file, headers[file])
+    for state in states.values():  # a stack's pieces follow each other, so all of it is written from the first
+        for name in state.unit.shapes:
+            first = next(iter(save_as.names.of(state.unit, name)))
+            if first in stored:
+                stored[state.unit.prefix + name] = stored[first]
+    tally = checksums.Tally()
+
+    def create() -> None:
+        for name, data in beginnings.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
+        for file in headers.keys() - {carried.FILE}:  # a write that lengthens a file would keep all others waiting
+            os.truncate(folder / file, len(headers[file]) + _size(contents[file]))
+        if save_as.carried:
+            carried.append(save_as.carried, folder / carried.FILE)
+
+    def write_block(state: HostState, tensor: str, offset: int, planes: Planes) -> None:
+        if save_as.adapter:  # it is small enough to be stored in fp32
+            planes = planes._replace(weight=planes.read())
+        for suffix, plane in zip(("", ".lo", ".m", ".v"), planes):
+            name = state.unit.prefix + tensor + suffix
+            if plane is not None and name in stored:
+                stored[name].write(offset, plane)
+                if not tensors.finite(raw(plane), stored[name].dtype):
+                    raise NotFinite(f"{name} holds a non-finite value")
+                tally.add(name, raw(plane), offset)
+
+    def fill() -> None:
+        each_block(states, write_block, "saving", write=False, size=tensors.AT_ONCE)
+        for name in beginnings:
+            sync(folder / name)
+
+    def seal(sums: dict[str, str]) -> None:
+        if STATE in files:
+            sums |= {name: fingerprint.of_bytes(files[name]) for name in files.keys() - {STATE}}
+            if save_as.carried:
+                sums[carried.FILE] = carried.checksum(folder / carried.FILE)
+            record = hub.parse_json(files[STATE], STATE) | {"checksums": sums}
+            (folder / STATE).write_bytes(hub.to_json(record | {"checksum": fingerprint.of_record(record)}))
+            sync(folder / STATE)
+        if optimizer:
+            sync(folder / "optimizer")
+        sync(folder)
+        sync(folder / "..")
+
+    ranks.together(create, everyone=False)
+    ranks.together(fill)
+    totals = tally.totals(ranks)
+    ranks.together(lambda: seal(totals), everyone=False)

@@ -1,0 +1,151 @@
+"""Puts a plan into words, as a row for each topic."""
+
+import math
+import re
+import textwrap
+from typing import NamedTuple
+
+from common.formatting import count, duration, gb
+from configure.settings import Settings
+from layers.unit import count_parameters
+from plan import speed
+from plan.disk import Disk
+from plan.fit import most_tokens
+from plan.memory import DeviceMemory, HostMemory, Plan
+
+_SAVING_SPEED = 2e9  # bytes a second
+_DISK_SPEED = 5e9  # bytes a second, of one NVMe drive
+
+
+class RunLength(NamedTuple):
+    steps: int  # of the whole run
+    done: int
+    tokens: int  # in the steps that are still to come
+    epochs: float
+    distinct_tokens: int  # in the examples that it will visit, those of an evaluation too
+    truncation: str  # says what block_size cuts off
+
+
+def describe(settings: Settings, plan: Plan, disk: Disk, length: RunLength | None, scoring: str | None) -> str:
+    """`length` is known only if the data exists."""
+    rows: dict[str, str | None] = {
+        "model": _model(settings, plan),
+        "host": _memory(plan.host, plan.machine.host_free),
+        "device": _memory(plan.device, plan.machine.device_free),
+        **plan.work.model.plan_rows(plan.work.block_size),
+        "frozen": _frozen(plan),
+    }
+    if plan.work.trains:
+        rows |= _step_rows(plan)
+        rows["run"] = _run(settings, length)
+        rows["cut"] = length.truncation if length else None
+        rows["time"] = _time(settings, plan, disk, length)
+    rows["scoring"] = scoring
+    if settings.save and not settings.eval_only:
+        older = f"; the weights of {disk.older} more stay" if disk.older else ""
+        one = f"a checkpoint is {gb(disk.checkpoint)}, and saving needs two"
+        rows["disk"] = f"{gb(disk.total)} in {settings.out_dir}: {one}{older}"
+    rows["scratch"] = _scratch(plan)
+    return "\n".join(_wrapped(name, text) for name, text in rows.items() if text)
+
+
+def _model(settings: Settings, plan: Plan) -> str:
+    work = plan.work
+    text = f"{count(count_parameters(work.units))} parameters: {work.model.n_layer} layers of width {work.model.n_embd}"
+    text += f", {settings.dtype} on {work.device}"
+    if plan.machine.ranks.size > 1:
+        text += f", over {plan.machine.ranks.size} ranks"
+    if work.lora or work.frozen:
+        trained = count(count_parameters(work.units, trained_only=True))
+        text += f"; {trained}{' in adapters' if work.lora else ''} train, and the rest are frozen"
+    return text
+
+
+def _memory(memory: HostMemory | DeviceMemory, free: int | None) -> str:
+    items = [f"{name.replace('_', ' ')} {gb(nbytes)}" for name, nbytes in memory._asdict().items() if nbytes]
+    room = ", within host" if free is None else f" of {gb(free)}"
+    return f"{gb(sum(memory))}{room}: {', '.join(items)}"
+
+
+def _frozen(plan: Plan) -> str:
+    work, frozen = plan.work, plan.sizes.frozen
+    facts = []
+    if work.packed:
+        n = sum(math.prod(packing.matrices) for _, packing in work.packed)
+        facts.append(f"{count(n)} parameters stay in {min(work.packed)[1].method.upper()}, as published")
+    elif any(name in work.frozen for name, _ in work.published):
+        facts.append("quantised tensors are decoded, as checkpoints hold them so; with adapters they stay packed")
+    if plan.placement.resident and work.on_gpu:
+        resident = sum(frozen[name] for name in plan.placement.resident)
+        where = "are used where they lie" if plan.placement.in_place else "stay on the device"
+        facts.append(f"{gb(resident)} of {gb(sum(frozen.values()))} {where}")
+    return "; ".join(facts)
+
+
+def _step_rows(plan: Plan) -> dict[str, str]:
+    work, placement = plan.work, plan.placement
+    blocks = len(plan.sizes.blocks)
+    shape = f"{work.micro_batches} x {work.batch_size} x {work.block_size}"
+    if work.lengths is not None:
+        shape = f"conversations of {work.lengths.mean():,.0f} tokens on average"
+    rows = {
+        "step": f"{work.typical_tokens:,} tokens ({shape}); at most {most_tokens(work, plan.machine):,} would fit",
+        "keep": f"{placement.keep} of {blocks} blocks keep their activations, and are not recomputed",
+    }
+    if placement.chunk < plan.sizes.largest_chunk:
+        rows["head"] = (
+            f"takes {placement.chunk:,} tokens at a time, and not {plan.sizes.largest_chunk:,}, so that it fits"
+        )
+    if placement.spill:
+        rows["spill"] = f"the inputs of the first {placement.spill} of {blocks} blocks wait for backward on the host"
+    return rows
+
+
+def _run(settings: Settings, length: RunLength | None) -> str:
+    n, unit = (settings.max_iters, "step") if settings.epochs is None else (settings.epochs, "epoch")
+    if length:
+        n, unit = length.steps, "step"
+    text = f"{n:,.10g} {unit}{'' if n == 1 else 's'} on {settings.dataset}"
+    text += f", at a learning rate of {settings.learning_rate:g}"
+    if length:
+        text += f": {length.epochs:,.2f} epochs, {length.tokens:,} tokens{' to go' if length.done else ''}"
+    return text
+
+
+def _time(settings: Settings, plan: Plan, disk: Disk, length: RunLength | None) -> str | None:
+    card = plan.machine.card
+    if not card or settings.dtype != "bfloat16" or plan.lacks():
+        return None
+    step = speed.seconds(plan)
+    text = f"{duration(step)} a step"
+    if length or settings.epochs is None:
+        steps = length.steps - length.done if length else settings.max_iters
+        evaluations = math.ceil(steps / settings.eval_interval) + 1 if settings.eval_iters else 0
+        evaluated = settings.eval_iters * settings.batch_size / settings.examples  # in steps' worth of examples
+        evaluation = speed.forward_pass(plan, min(2, evaluated)) * max(1, evaluated / 2)
+        timed_saves = steps * step / (60 * settings.save_minutes) if settings.save_minutes else 0
+        saves = max(1, evaluations - 1, timed_saves) if settings.save else 0
+        pauses = evaluations * evaluation + saves * disk.checkpoint / _SAVING_SPEED
+        text += f", and with {duration(pauses)} of evaluations and saves, {duration(steps * step + pauses)} in all"
+    return f"{text} (predicted for the {card.name}, {card.caveats})"
+
+
+def _scratch(plan: Plan) -> str | None:
+    nbytes = plan.sizes.optimizer_on_disk
+    if not nbytes:
+        return None
+    text = (
+        f"{gb(nbytes)} in {plan.work.state_dir}, read and written every step: about {2 * nbytes / _DISK_SPEED:,.0f} s "
+        f"a step at 5 GB/s (predicted), and {1000 * nbytes / 1e12:,.1f} TB of drive wear in 1,000 steps"
+    )
+    idle_ram = min(nbytes, 0.95 * (plan.machine.host_free - sum(plan.host)))
+    if idle_ram > max(1e9, nbytes / 20):
+        text += f"; --state_ram_gb={int(plan.work.state_ram_gb + idle_ram / 1e9)} would keep more of it in RAM"
+    return text
+
+
+def _wrapped(name: str, text: str) -> str:
+    """Wraps at 80 columns, and never between a number and its unit."""
+    tied = re.sub(r"(?<=\d) (?=[MGT]B|s\b|tokens)", "\0", text)
+    lines = textwrap.wrap(tied, 80, initial_indent=f"{name:8}", subsequent_indent=" " * 8, break_on_hyphens=False)
+    return "\n".join(lines).replace("\0", " ")
