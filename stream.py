@@ -23,9 +23,8 @@ from engine.batch import Batch, Step
 from engine.device import Device, wait
 from engine.gradients import Clip, Gradients
 from engine.lanes import Lanes
+from engine.losses import Penalties, StepObjective
 from engine.micro_batch import MicroBatch, cut
-from engine.objective import StepObjective
-from engine.penalties import Penalties
 from engine.placement import Placement
 from engine.runner import Runner
 from engine.state import HostState, States

@@ -18,7 +18,7 @@ import contextlib
 import math
 import sys
 
-from common.terminal import forgiving_output
+from common.errors import forgiving_output
 from configure.settings import Settings, read
 from cpu_adam import AdamW
 from data.loader import Split

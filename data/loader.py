@@ -18,8 +18,7 @@ from common import fingerprint, host
 from common.errors import Refusal
 from common.fingerprint import seed_of
 from data import prepare, store, tokenizer
-from engine.batch import Batch
-from engine.grouping import group_sizes, padded_length
+from engine.batch import Batch, group_sizes, padded_length
 from model import IGNORE
 
 _SCANNED = 1 << 26  # ids that are checked before training; later ones are checked as they are read

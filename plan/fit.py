@@ -9,8 +9,7 @@ from engine.activations import KEPT_MARGIN
 from engine.placement import Placement
 from plan import speed
 from plan.machine import Machine
-from plan.memory import Plan, memory
-from plan.sizes import Sizes
+from plan.memory import Plan, Sizes, memory
 from plan.work import Work
 
 _KEPT_MARGIN_ON_CPU = 1.0  # RAM has other users, and malloc gives little back

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from common.cards import CARDS, Card, Rates
-from engine import grouping
+from engine import batch
 from engine.device import Span
 from layers.costs import Costs, Load
 from layers.kernels import CUDNN_FROM_LENGTH
@@ -130,9 +130,9 @@ def _micro_batch_shapes(plan: Plan) -> list[tuple[int, int]]:
     for _ in range(_SAMPLED_STEPS):
         drawn = generator.choice(work.lengths, max(1, round(work.typical_tokens / work.lengths.mean())))
         drawn = np.ceil(drawn * work.typical_tokens / drawn.sum())  # so that luck does not size the step
-        lengths = sorted((grouping.padded_length(int(n), multiple) for n in drawn), reverse=True)
-        most_tokens = work.batch_size * grouping.padded_length(work.block_size, multiple)
-        shapes += grouping.shapes(lengths, grouping.group_sizes(lengths, most_tokens, overhead))
+        lengths = sorted((batch.padded_length(int(n), multiple) for n in drawn), reverse=True)
+        most_tokens = work.batch_size * batch.padded_length(work.block_size, multiple)
+        shapes += batch.shapes(lengths, batch.group_sizes(lengths, most_tokens, overhead))
     return shapes
 
 

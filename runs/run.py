@@ -15,7 +15,7 @@ from common import hub
 from configure.settings import Settings
 from data.loader import Sequences, Split
 from engine.batch import Batch
-from engine.objective import StepObjective
+from engine.losses import StepObjective
 from engine.ranks import Ranks
 from layers import heads
 from layers.objectives import OBJECTIVES, Tokens

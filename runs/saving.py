@@ -15,8 +15,7 @@ from functools import partial
 from checkpoint.folder import STATE
 from checkpoint.outdir import manifest_of
 from checkpoint.save import NotFinite
-from common import terminal
-from common.errors import Refusal, say, warn
+from common.errors import Refusal, reader_left, say, warn
 from runs.health import Health
 from runs.report import Report
 from runs.run import Run
@@ -84,7 +83,7 @@ class Saver:
 
     def stopping(self) -> bool:
         """Whether any rank has been asked to stop."""
-        unread = terminal.reader_left() and self._run.progress.iter > self._first_step
+        unread = reader_left() and self._run.progress.iter > self._first_step
         asked = max(self._signals, default=signal.SIGPIPE if unread else 0)
         self.stopped_by = max(self._run.engine.device.ranks.agree(int(asked)))
         return bool(self.stopped_by)

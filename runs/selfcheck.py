@@ -15,7 +15,7 @@ from torch import Tensor
 from common.errors import Refusal, warn
 from common.numerics import relative_error
 from engine.device import Device
-from engine.penalties import differentiate
+from engine.losses import differentiate
 from engine.runner import Runner, reseed
 from engine.state import Layout
 from layers import kernels, quantised

@@ -18,8 +18,7 @@ from common.errors import Refusal, say, warn
 from configure.settings import Settings
 from engine.device import Device
 from engine.ranks import Ranks
-from plan import warnings
-from plan.advice import require_fit
+from plan import advice
 from plan.describe import describe
 from plan.disk import Disk, disk_for
 from plan.fit import fit, most_tokens
@@ -74,15 +73,15 @@ def _decide(
         source, resume.progress_of(checkpoint) if checkpoint and checkpoint.state else Progress("", "")
     )
     say(describe(settings, plan, _disk(source), run_length, scoring.describe(source, plan.machine, run_length)))
-    require_fit(settings, plan, wanted_a_gpu=settings.device == "cpu" and source.chosen.get("device") != "cpu")
+    advice.require_fit(settings, plan, wanted_a_gpu=settings.device == "cpu" and source.chosen.get("device") != "cpu")
 
-    found = list(warnings.without_effect(settings, given, source.work.model))
+    found = list(advice.without_effect(settings, given, source.work.model))
     if not source.resumed:
-        found += warnings.about_fine_tuning(settings, given)
+        found += advice.about_fine_tuning(settings, given)
     if run_length:
-        found += warnings.about_the_schedule(replace(settings, max_iters=run_length.steps), run_length.epochs)
+        found += advice.about_the_schedule(replace(settings, max_iters=run_length.steps), run_length.epochs)
     elif settings.epochs is None:
-        found += warnings.about_the_schedule(settings, None)
+        found += advice.about_the_schedule(settings, None)
     for warning in found:
         warn(warning)
     if settings.lora_rank and settings.save and not settings.dry_run and not settings.eval_only:

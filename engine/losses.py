@@ -1,16 +1,21 @@
-"""Totals the statistics that blocks note in forward, and differentiates the penalties on those totals.
+"""Losses that are no sum over tokens: penalties on the blocks' statistics, and objectives such as DPO.
 
-Forward ends before backward begins. So a loss that is no sum over tokens, such as the experts' balance loss, is
-exact however the step is cut into micro-batches and ranks.
+Forward ends before backward begins. So such a loss can be worked out from the whole step in between, and is exact
+however the step is cut into micro-batches and ranks.
 """
 
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from engine.device import Device
 from engine.lanes import Lanes
 from layers.notes import Statistics
+from layers.objectives import Tokens
 from layers.unit import Unit
 
 
@@ -59,3 +64,33 @@ class Penalties:
         """Returns the penalties' gradients with respect to unit i's statistics."""
         names = [name for name in self._gradients if i in self._owners[name]]
         return {name: self._gradients[name][self._owners[name].index(i)].clone() for name in names}
+
+
+class StepObjective(NamedTuple):
+    """The head first gives each token's loss. The objective's gradient for that then weights the head's usual pass."""
+
+    function: Callable[[Tokens], tuple[Tensor, dict[str, Tensor]]]
+    head: Unit  # it gives each token's loss
+    trained: Tensor  # (sequences, T), as in `Tokens`
+    reference: Tensor
+    indices: list[Tensor]  # for each of this rank's micro-batches, which of the sequences it holds
+
+    def on(self, device: Device) -> "StepObjective":
+        indices = [device.put(tensor) for tensor in self.indices]
+        return self._replace(trained=device.put(self.trained), reference=device.put(self.reference), indices=indices)
+
+    def differentiate(self, losses: list[Tensor], lanes: Lanes) -> tuple[Tensor, list[Tensor], Future]:
+        """Takes each micro-batch's (B, T) losses. Returns the objective, its gradients for them, and its figures."""
+        table = torch.zeros_like(self.trained)
+        longest = table.size(1)  # a micro-batch may be shorter, or be padded beyond it
+        for indices, batch_losses in zip(self.indices, losses):
+            table[:, : batch_losses.size(1)].index_copy_(0, indices, batch_losses[:, :longest])
+        lanes.all_reduce([table])
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            loss, figures = self.function(Tokens(table.requires_grad_(), self.trained, self.reference))
+            (gradient,) = torch.autograd.grad(loss, table)
+        weights = [
+            F.pad(gradient[indices], (0, batch_losses.size(1) - longest)).contiguous()
+            for indices, batch_losses in zip(self.indices, losses)
+        ]
+        return loss.detach().double(), weights, lanes.fetch(figures)
