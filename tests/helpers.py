@@ -8,18 +8,25 @@ from pathlib import Path
 
 import torch
 
-import model
 import train
 from benchmarks.reference import tensors
-from checkpoint.folder import Folder
+from checkpoint.folder import open_folder
+from checkpoint.load import load
 from cpu_adam import AdamW
 from engine import state
+from engine.batch import Batch
 from engine.device import Device
-from stream import Batch, Engine
+from engine.gradients import Clip
+from engine.placement import Placement
+from engine.ranks import Ranks
+from engine.runner import Runner
+from layers.architecture import RunOptions
+from model import GPT, IGNORE
+from stream import Engine
 
 ROOT = Path(__file__).parent.parent
 TEXT = "".join(f"The keeper of lighthouse {i} counted {i * i} ships before the fog came in.\n" for i in range(28))
-TINY = model.GPT(n_layer=3, n_embd=16, n_head=4, n_kv_head=2, head_dim=4, n_hidden=24, vocab_size=37)
+TINY = GPT(n_layer=3, n_embd=16, n_head=4, n_kv_head=2, head_dim=4, n_hidden=24, vocab_size=37)
 # At a rate of 1e-2 this model is chaotic. With an epsilon of 1e-8, a gradient near zero amplifies its own rounding:
 # moving the oracle's weights by one ulp then moves its result by up to 1e-4, and differently on each CPU.
 ADAMW = AdamW(2e-3, eps=1e-5, weight_decay=0.1)
@@ -28,10 +35,17 @@ SMALL |= dict(eval_interval=3, eval_iters=2, warmup_iters=2, lr_decay_iters=6, t
 
 
 @contextlib.contextmanager
-def engine_of(c=TINY, device=None, scratch=None, kind=Engine, **options):
-    device, units = device or Device(), c if isinstance(c, list) else model.units(c)
-    state.initialise(states := state.allocate(units, device, scratch=scratch), seed=0)
-    with contextlib.closing(kind(units, states, device, **options)) as engine:
+def engine_of(
+    model=TINY, device=None, scratch=None, kind=Engine, runner=None, grad_clip=0.0, clip_mode="global", **more
+):
+    """`model` may be a list of units. `more` has fields of RunOptions and of Placement."""
+    options = RunOptions(**{name: more.pop(name) for name in RunOptions._fields if name in more})
+    units = model if isinstance(model, list) else model.units(options)
+    device = device or Device()
+    states = state.allocate(units, device, scratch=scratch)
+    state.initialise(states, seed=0)
+    engine = kind(units, states, device, runner or Runner(), Placement(**more), Clip(grad_clip, clip_mode))
+    with contextlib.closing(engine):
         yield engine
 
 
@@ -40,9 +54,9 @@ def batches_of(seed, shapes=((2, 9), (3, 5), (1, 7))):
     generator, batches = torch.Generator().manual_seed(seed), []
     for i, shape in enumerate(shapes):
         x, y = torch.randint(TINY.vocab_size, (2, *shape), generator=generator)
-        y[torch.rand(shape, generator=generator) < (0.0, 0.4, 1.0)[i]] = model.IGNORE
+        y[torch.rand(shape, generator=generator) < (0.0, 0.4, 1.0)[i]] = IGNORE
         batches.append(Batch(x, y, i))
-    return batches, sum(int((b.y != model.IGNORE).sum()) for b in batches)
+    return batches, sum(int((b.y != IGNORE).sum()) for b in batches)
 
 
 def everything(states):
@@ -50,9 +64,10 @@ def everything(states):
 
 
 def saved(folder, dtype=torch.float32):
-    """A checkpoint's weights and moments."""
-    folder = Folder(str(folder))
-    folder.load(states := state.allocate(model.units(folder.shape), Device(dtype=dtype)), optimizer=True)
+    """Returns a checkpoint's weights and moments."""
+    folder = open_folder(str(folder))
+    states = state.allocate(folder.model.units(), Device(dtype=dtype))
+    load(folder, states, Ranks(), optimizer=True)
     return everything(states)
 
 
