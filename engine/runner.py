@@ -7,9 +7,9 @@
     replayed     compiled, one graph holds recompute and backward, and the compiler drops what only the output needed
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,15 +46,11 @@ def _apply_and_keep(template: Template, w: Weights, arguments: _NotesArguments, 
 
 
 def _apply_and_pull_back(
-    template: Template,
-    w: Weights,
-    arguments: _NotesArguments,
-    sums: Weights,
-    dy: Tensor,
-    d_noted: Statistics,
-    x: Tensor,
-    *targets: Tensor,
+    template: Template, w: Weights, arguments: _NotesArguments, sums: Weights, d_outputs: tuple, *inputs: Tensor
 ) -> tuple[Tensor, Tensor | None]:
+    x, *targets = inputs
+    dy, d_noted = d_outputs
+
     def outputs(trained: Weights, x: Tensor) -> Any:
         # Without these views, Dynamo tells a custom Function that vjp's own arguments need no gradient.
         views = {name: t.view_as(t) for name, t in trained.items()}
@@ -72,15 +68,21 @@ def _decode(decode: Callable[[Weights], Tensor], operands: Weights) -> None:
     decode(operands)
 
 
-class Tape:
-    """Holds one micro-batch's way back through one unit."""
+class Tape(NamedTuple):
+    """Holds one micro-batch's way back through one unit. It is immutable, so its `backward` cannot hold on to it."""
 
-    def __init__(self, unit: Unit, x: Tensor, key: tuple, arguments: _NotesArguments) -> None:
-        self.unit, self.x, self.key, self.arguments = unit, x, key, arguments
-        self.kept_bytes = 0
-        self.noted: Statistics = {}
-        # It takes the fp32 sums, dy and the gradients of what was noted. It adds to the sums, and returns dx.
-        self.backward: Callable[[Weights, Tensor, Statistics], Tensor]
+    unit: Unit
+    w: Weights
+    x: Tensor
+    key: tuple
+    arguments: _NotesArguments
+    backward: Any = None  # takes the fp32 sums, dy and the gradients of what was noted; adds to the sums, returns dx
+    noted: Statistics = {}
+    kept_bytes: int = 0
+
+    def run(self, apply: Callable[..., _Outputs], w: Weights) -> _Outputs:
+        reseed(self.x.device, *self.key)
+        return apply(self.unit.template, w, self.arguments, self.x)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -113,94 +115,75 @@ class Runner:
         remembered: Remembered | None = None,
     ) -> tuple[Tensor, Tape]:
         """Returns the output, and the way back, for which `w` must hold the same values again. `key` seeds dropout."""
-        x = self._fresh(x)
-        w = self._with_fresh_sides(unit, w, x)
-        arguments = self._notes_arguments(unit, x, key)
-        arguments["mask"] = None if mask is None else self._fresh(mask)
-        arguments["cache_attention"] = cache_attention and not keep
-        arguments["remembered"] = remembered or {}
-        tape = Tape(unit, x, key, arguments)
+        tape = self._blank_tape(unit, w, x, key)
+        tape.arguments["mask"] = None if mask is None else self._fresh(mask)
+        tape.arguments["cache_attention"] = cache_attention and not keep
+        tape.arguments["remembered"] = remembered or {}
 
         if not x.is_floating_point():  # the embedding, whose look-up is all but free to repeat
-            y, noted, remembered = self._to_replay(tape, w)
+            way = self._to_replay
         elif keep:
-            y, noted, remembered = self._to_keep(tape, w)
-        elif self._compiles(unit):
-            y, noted, remembered = self._to_replay(tape, w)
+            way = self._to_keep
         else:
-            y, noted, remembered = self._to_recompute(tape, w)
+            way = self._to_replay if self._compiles(unit) else self._to_recompute
+        (y, noted, remembered), tape = way(tape)
 
-        arguments["remembered"] = {name: tuple(map(self._fresh, tensors)) for name, tensors in remembered.items()}
-        tape.noted = {name: value.detach() for name, value in noted.items()}
-        return y.detach(), tape
+        tape.arguments["remembered"] = {name: tuple(map(self._fresh, tensors)) for name, tensors in remembered.items()}
+        return y.detach(), tape._replace(noted={name: value.detach() for name, value in noted.items()})
 
-    def _to_keep(self, tape: Tape, w: Weights) -> _Outputs:
-        leaves = self._trainable(tape, w)
-        counter = _SavedBytes(already_held=[tape.x, *w.values()])
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), counter:
-            reseed(tape.x.device, *tape.key)
-            outputs = self._pick(tape.unit, _apply_and_keep)(tape.unit.template, leaves, tape.arguments, tape.x)
-        tape.kept_bytes = counter.total()
-        tape.backward = _backward_through(outputs, leaves, tape.x)
-        return outputs
+    def _to_keep(self, tape: Tape) -> tuple[_Outputs, Tape]:
+        leaves = self._leaves(tape, tape.unit.trained | tape.unit.takes)
+        sizes = {t.untyped_storage()._cdata: 0 for t in (tape.x, *tape.w.values())}  # these are held in any case
 
-    def _to_recompute(self, tape: Tape, w: Weights) -> _Outputs:
-        unit, x, key, arguments = tape.unit, tape.x, tape.key, tape.arguments  # the graph must not hold on to the tape
-        leaves = self._trainable(tape, w)
+        def count(saved: Tensor) -> Tensor:
+            sizes.setdefault(saved.untyped_storage()._cdata, saved.untyped_storage().nbytes())
+            return saved.detach()
 
-        def run() -> _Outputs:
-            reseed(x.device, *key)
-            return _apply(unit.template, leaves, arguments, x)
+        counting = saved_tensors_hooks(count, lambda saved: saved)
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), counting:
+            outputs = tape.run(self._pick(tape.unit, _apply_and_keep), leaves)
+        backward = _backward_through(outputs, leaves, tape.x)
+        return outputs, tape._replace(backward=backward, kept_bytes=sum(sizes.values()))
 
+    def _to_recompute(self, tape: Tape) -> tuple[_Outputs, Tape]:
+        leaves = self._leaves(tape, tape.unit.trained | tape.unit.takes)
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            outputs = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-        tape.backward = _backward_through(outputs, leaves, x)
-        return outputs
+            outputs = checkpoint(partial(tape.run, _apply, leaves), use_reentrant=False, preserve_rng_state=False)
+        return outputs, tape._replace(backward=_backward_through(outputs, leaves, tape.x))
 
     @torch.no_grad()
-    def _to_replay(self, tape: Tape, w: Weights) -> _Outputs:
-        unit, x, key, arguments = tape.unit, tape.x, tape.key, tape.arguments  # a tape must not hold on to itself
-        tape.backward = lambda *gradients: self._replay(unit, w, arguments, key, (x,), *gradients)[0]
-        reseed(x.device, *key)
-        return self._pick(unit, _apply)(unit.template, w, arguments, x)
+    def _to_replay(self, tape: Tape) -> tuple[_Outputs, Tape]:
+        outputs = tape.run(self._pick(tape.unit, _apply), tape.w)
+        return outputs, tape._replace(backward=lambda *gradients: self._replay(tape, *gradients)[0])
 
     def loss_and_backward(
         self, head: Unit, w: Weights, sums: Weights, dy: Tensor, key: tuple, x: Tensor, targets: Tensor
     ) -> Any:
         """Runs the head both ways at once. Adds to `sums`, and returns x's gradient and the loss."""
-        w = self._with_fresh_sides(head, w, x)
-        return self._replay(head, w, self._notes_arguments(head, x, key), key, (x, targets), sums, dy, {})
+        return self._replay(self._blank_tape(head, w, x, key), sums, dy, {}, self._fresh(targets))
 
-    def _replay(
-        self,
-        unit: Unit,
-        w: Weights,
-        arguments: _NotesArguments,
-        key: tuple,
-        inputs: tuple[Tensor, ...],
-        sums: Weights,
-        dy: Tensor,
-        d_noted: Statistics,
-    ) -> tuple[Tensor, Tensor | None]:
-        dy, x, *targets = map(self._fresh, (dy, *inputs))
-        reseed(x.device, *key)
+    def _replay(self, tape: Tape, sums: Weights, dy: Tensor, d_noted: Statistics, *targets: Tensor) -> tuple:
+        unit = tape.unit
+        x, dy = self._fresh(tape.x), self._fresh(dy)
+        reseed(x.device, *tape.key)
         if self._compiles(unit):
             sums = self._with_fresh_sides(unit, sums, x)
             d_noted = self._with_fresh_sides(unit, d_noted, x)
+            pull_back = self._compiled[_apply_and_pull_back]
             # Tracing backward on autograd's own thread would crash Dynamo, which finds no Python frame there.
             with torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
-                return self._compiled[_apply_and_pull_back](unit.template, w, arguments, sums, dy, d_noted, x, *targets)
-        leaves = _leaves(w, trained=sums)
+                return pull_back(unit.template, tape.w, tape.arguments, sums, (dy, d_noted), x, *targets)
+        leaves = self._leaves(tape._replace(x=x), trained=sums)
         with torch.enable_grad():
-            outputs = _apply(unit.template, leaves, arguments, x.requires_grad_(x.is_floating_point()), *targets)
+            outputs = _apply(unit.template, leaves, tape.arguments, x, *targets)
         return _backward_through(outputs, leaves, x)(sums, dy, d_noted), outputs[0].detach() if targets else None
 
     @torch.no_grad()
-    def evaluate(self, unit: Unit, w: Weights, *inputs: Tensor) -> tuple[Tensor, Statistics]:
+    def evaluate(self, unit: Unit, w: Weights, x: Tensor, *targets: Tensor) -> tuple[Tensor, Statistics]:
         """Runs a forward that no backward follows. Returns the output, and the side tensors that the unit gives."""
-        w = self._with_fresh_sides(unit, w, inputs[0])
-        arguments = self._notes_arguments(unit, inputs[0])
-        return self._pick(unit, _apply)(unit.template, w, arguments, *map(self._fresh, inputs))[:2]
+        tape = self._blank_tape(unit, w, x, key=())
+        apply = self._pick(unit, _apply)
+        return apply(unit.template, tape.w, tape.arguments | {"seed": None}, tape.x, *map(self._fresh, targets))[:2]
 
     @torch.no_grad()
     def decode(self, packing: quantised.Packing, operands: Weights) -> None:
@@ -216,22 +199,20 @@ class Runner:
     def _pick(self, unit: Unit, function: Callable[..., _Outputs]) -> Callable[..., _Outputs]:
         return self._compiled[function] if self._compiles(unit) else function
 
-    def _notes_arguments(self, unit: Unit, x: Tensor, key: tuple | None = None) -> _NotesArguments:
-        """In training there is a `key`, which begins with the step and the unit."""
-        arguments: _NotesArguments = {"takes": tuple(unit.takes)}
-        arguments["seed"] = None if key is None else torch.tensor(seed_of(*key[:2]))
+    def _blank_tape(self, unit: Unit, w: Weights, x: Tensor, key: tuple) -> Tape:
+        """Returns a tape with no `backward` yet. In training, the `key` begins with the step and the unit."""
+        arguments: _NotesArguments = {"takes": tuple(unit.takes), "seed": torch.tensor(seed_of(*key[:2]))}
         chunks, rest = divmod(x.size(1), self._length_multiple)
         if self._dynamic and unit.compilable and self._length_multiple > 8 and x.ndim == 3 and not rest:
             arguments["chunks"] = self._fresh(torch.empty(chunks, self._length_multiple, device=x.device))
-        return arguments
+        return Tape(unit, self._with_fresh_sides(unit, w, x), self._fresh(x), key, arguments)
 
-    def _trainable(self, tape: Tape, w: Weights) -> Weights:
-        """Marks the input, the trained weights and the side tensors as needing gradients."""
-        unit = tape.unit
-        leaves = self._with_fresh_sides(unit, _leaves(w, trained=()), tape.x)
-        for name in (*unit.trained, *unit.takes):
-            leaves[name].requires_grad_(leaves[name].is_floating_point())
-        tape.x.requires_grad_()
+    def _leaves(self, tape: Tape, trained: Iterable[str]) -> Weights:
+        """Makes each weight a leaf of its own, and marks the input and the `trained` ones as needing gradients."""
+        # Through `data`, autograd does not mind that the slot is filled again.
+        leaves = self._with_fresh_sides(tape.unit, {name: t.data for name, t in tape.w.items()}, tape.x)
+        for leaf in (tape.x, *(leaves[name] for name in trained)):
+            leaf.requires_grad_(leaf.is_floating_point())
         return leaves
 
     def _with_fresh_sides(self, unit: Unit, tensors: Weights, x: Tensor) -> Weights:
@@ -247,27 +228,6 @@ class Runner:
             for dim in range(min(2, token_dims or before_the_width)):
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)
         return tensor
-
-
-def _leaves(w: Weights, trained: Container[str]) -> Weights:
-    """Makes each weight a leaf of its own. Through `data`, autograd does not mind that the slot is filled again."""
-    return {name: t.data.requires_grad_(name in trained) for name, t in w.items()}
-
-
-class _SavedBytes(saved_tensors_hooks):
-    """Adds up the memory that autograd keeps."""
-
-    def __init__(self, already_held: list[Tensor]) -> None:
-        sizes = self._sizes = {t.untyped_storage()._cdata: 0 for t in already_held}
-
-        def pack(tensor: Tensor) -> Tensor:
-            sizes.setdefault(tensor.untyped_storage()._cdata, tensor.untyped_storage().nbytes())
-            return tensor.detach()
-
-        super().__init__(pack, lambda tensor: tensor)
-
-    def total(self) -> int:
-        return sum(self._sizes.values())
 
 
 def _backward_through(outputs: _Outputs, leaves: Weights, x: Tensor) -> Callable[..., Any]:
