@@ -61,7 +61,7 @@ class SavedActivations:
 
     def turn_around(self) -> None:
         """Comes between forward and backward."""
-        self._last_kept = 0
+        self._kept_bytes = self._last_kept = 0  # the next forward counts anew
         self._free_what_has_left()
         self._fetch(len(self._units) - 2)
 
@@ -69,9 +69,7 @@ class SavedActivations:
         """Returns unit i's tapes, ready for backward. The inputs of the unit before start on their way back."""
         wait(self._returning)  # spilled inputs are read only once they are back
         self._fetch(i - 1)
-        tapes = self._tapes.pop(i, [])
-        self._kept_bytes -= sum(tape.kept_bytes for tape in tapes)
-        return tapes
+        return self._tapes.pop(i, [])
 
     def _free_what_has_left(self) -> None:
         if self._leaving:

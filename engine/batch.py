@@ -74,15 +74,11 @@ def _cheapest(lengths: list[int], most_tokens: int, overhead: float) -> list[int
     """Minimises padding plus overhead by dynamic programming, from the last sequence back."""
     n = len(lengths)
     cost_from = np.zeros(n + 1)
-    size_at = [0] * n
+    sizes_from: dict[int, list[int]] = {n: []}
     for first in reversed(range(n)):
         choices = np.arange(1, min(n - first, max(1, most_tokens // lengths[first])) + 1)
         costs = choices * lengths[first] + overhead + cost_from[first + choices]
+        size = int(choices[costs.argmin()])
         cost_from[first] = costs.min()
-        size_at[first] = int(choices[costs.argmin()])
-    sizes = []
-    first = 0
-    while first < n:
-        sizes.append(size_at[first])
-        first += size_at[first]
-    return sizes
+        sizes_from[first] = [size, *sizes_from[first + size]]
+    return sizes_from[0]

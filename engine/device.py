@@ -9,6 +9,7 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -101,11 +102,11 @@ class Device:
         memory = {"shape": (pinned.nbytes,), "typestr": "|u1", "data": (pinned.data_ptr(), False), "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=memory)).view(pinned.dtype)
 
-    def mark(self) -> Any:
+    def mark(self, timed: bool = False) -> Any:
         """Returns something to `wait` on for all the work that this thread has issued so far."""
         if not self.cuda:
             return None
-        event = self.cuda.Event(blocking=True)  # a waiter sleeps, and leaves its core to Adam
+        event = self.cuda.Event(blocking=True, enable_timing=timed)  # a waiter sleeps, and leaves its core to Adam
         event.record()
         return event
 
@@ -131,7 +132,7 @@ class Device:
         """Times a job. Compute on CUDA is only issued here, so it is timed by events, which `timeline` reads."""
         spans = self.spans
         on_stream = self.cuda and lane == "compute"
-        clock: Callable[[], Any] = self._stamp if on_stream else time.perf_counter
+        clock: Callable[[], Any] = partial(self.mark, timed=True) if on_stream else time.perf_counter
         start = clock() if spans is not None else None
         yield
         if spans is not None and on_stream:
@@ -144,18 +145,13 @@ class Device:
         spans = list(self.spans or ())
         self.spans = None
         if self._timed:
-            last = self._stamp()
+            last = self.mark(timed=True)
             last.synchronize()
             now = time.perf_counter()
             for job, unit, *events in self._timed:
                 spans.append(Span("compute", job, unit, *(now - e.elapsed_time(last) / 1e3 for e in events)))
             self._timed.clear()
         return spans
-
-    def _stamp(self) -> Any:
-        event = self.cuda.Event(enable_timing=True)
-        event.record()
-        return event
 
     def unpin(self, tensor: Tensor) -> None:
         """Releases a tensor from `pinned`, which no copy may be using."""
