@@ -31,9 +31,6 @@ class AttentionKind(NamedTuple):
     windowed: bool
 
 
-_DEFAULTS = RunOptions()
-
-
 class Model(ABC):
     n_layer: int
     n_embd: int
@@ -42,7 +39,7 @@ class Model(ABC):
     length_multiple: ClassVar[int] = 8  # compiled sequences are padded to it, or Inductor would compile for both kinds
     has_tiles: ClassVar[bool] = True  # its blocks can run a tile of tokens at a time
 
-    def units(self, options: RunOptions = _DEFAULTS) -> list[Unit]:
+    def units(self, options: RunOptions = RunOptions()) -> list[Unit]:  # noqa: B008
         """Returns the model as the engine sees it: the embedding, the blocks and the head."""
         return list(_units(self, options))
 

@@ -9,7 +9,7 @@ runs once, and each tile then runs the block again, with `across` handing it its
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from common.errors import Refusal
 from layers.notes import Mix, Notes
-from layers.tiles import tiled
+from layers.tiles import Cuts, tiled
 from layers.unit import Template, Unit, Weights, bound
 
 _MASK = "padding mask"  # it is cut into tiles beside the side tensors, under this name
@@ -59,15 +59,6 @@ class _TileNotes(Notes):
         raise _ReachedAcross(mix, prepare(w, x, self))
 
 
-@dataclass
-class _Pass:
-    """Says what the outputs of a pass over the tiles are: the noted tensors, the given ones, and then the rest."""
-
-    noted: list[str] = field(default_factory=list)
-    given: list[str] = field(default_factory=list)
-    mix: Mix | None = None  # the rest are its inputs; without it, they are the block's output
-
-
 def _in_tiles(template: Template, tile: int, w: Weights, x: Tensor, notes: Notes) -> Tensor:
     window, seed, takes = notes.window, notes.seed, notes.takes  # the graph must not hold on to the notes themselves
     weights = {name: tensor for name, tensor in w.items() if name not in takes}
@@ -75,31 +66,37 @@ def _in_tiles(template: Template, tile: int, w: Weights, x: Tensor, notes: Notes
     if notes.mask is not None:
         per_token[_MASK] = notes.mask
     names = list(per_token)
-    found = _Pass()
+    cuts = Cuts(range(0, x.size(1), max(1, tile // x.size(0))), notes.visit_tiles)
+
+    # A pass over the tiles returns the noted tensors, the given ones, and then `mix`'s inputs or the block's output.
+    noted: list[str] = []
+    given: list[str] = []
+    mix: Mix | None = None
 
     def one_tile(weights: Weights, x: Tensor, positions: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        nonlocal noted, given, mix
         sides = dict(zip(names, rest))
         mask = sides.pop(_MASK, None)
         tile_notes = _TileNotes(rest[len(names) :], window, mask=mask, seed=seed, takes=takes, positions=positions)
-        found.mix = None
+        mix = None
         try:
             outputs = (template(weights | sides, x, tile_notes),)
         except _ReachedAcross as reached:
-            found.mix, outputs = reached.args
+            mix, outputs = reached.args
         if tile_notes.statistics:
             raise Refusal(f"a block in tiles cannot add up {min(tile_notes.statistics)} itself; pass it to notes.note")
-        found.noted = list(tile_notes.noted)
-        found.given = list(tile_notes.given)
+        noted = list(tile_notes.noted)
+        given = list(tile_notes.given)
         return *tile_notes.noted.values(), *tile_notes.given.values(), *outputs
 
     mixed: list[Tensor] = []
     while True:
-        results = list(tiled(one_tile, notes.cuts(x, tile), weights, x, notes.positions, *per_token.values(), *mixed))
-        for name in found.noted:
+        results = list(tiled(one_tile, cuts, weights, x, notes.positions, *per_token.values(), *mixed))
+        for name in noted:
             notes.statistics[name] = results.pop(0).sum((0, 1))
-        for name in found.given:
+        for name in given:
             notes.give(name, results.pop(0))
-        if not found.mix:
+        if not mix:
             return results[0]
-        mixed.append(found.mix(w, tuple(results), notes))
+        mixed.append(mix(w, tuple(results), notes))
         del results

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-_PEAK_MARGIN = 1.5  # the compiler fuses less than it could,
-_LEAST_OF_EAGER = 0.4  # and its peak is never a smaller fraction of the eager one
+_PEAK_MARGIN = 1.5  # the compiler fuses less than it could
+_LEAST_OF_EAGER = 0.4  # the compiled peak is never a smaller fraction of the eager one
 _TRAFFIC_LEFT = 0.7  # neighbouring kernels merge, and share their reads
 _REDUCTION = 16  # a result that is this many times smaller than its input is kept, and not worked out again
 

@@ -141,16 +141,7 @@ def _sorted(values: Tensor) -> tuple[Tensor, Tensor]:
     return ordered, order
 
 
-@_sorted.register_fake
-def _(values: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(values), torch.empty_like(values)
-
-
-@_grouped_mm.register_fake
-def _(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    return rows.new_empty(rows.size(0), weights.size(2))
-
-
-@_grouped_mm_dw.register_fake
-def _(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    return a.new_empty(ends.size(0), a.size(1), b.size(1))
+# These tell the compiler the shapes of the results.
+_sorted.register_fake(lambda values: (torch.empty_like(values), torch.empty_like(values)))
+_grouped_mm.register_fake(lambda rows, weights, ends: rows.new_empty(rows.size(0), weights.size(2)))
+_grouped_mm_dw.register_fake(lambda a, b, ends: a.new_empty(ends.size(0), a.size(1), b.size(1)))

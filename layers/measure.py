@@ -14,7 +14,6 @@ from layers.costs import Costs, Load
 from layers.fusion import Value
 from layers.meter import FusedAttention, Meter, template_line
 from layers.notes import Notes
-from layers.tiles import Cuts
 from layers.unit import Unit, Weights, lowest_trained
 
 _MARGIN = 1.03  # covers what the engine holds beside a template, such as its statistics' gradients
@@ -68,13 +67,9 @@ def _inputs(unit: Unit, load: Load) -> tuple[Weights, list[Tensor]]:
 
 def _forward(unit: Unit, w: Weights, xs: list[Tensor], meter: Meter, cache_attention: bool) -> tuple[Tensor, int]:
     """Returns the output, and the bytes that the notes remember."""
-
-    class TwoTiles(Notes):
-        def cuts(self, x: Tensor, tile: int) -> Cuts:
-            return super().cuts(x, tile)._replace(visit=meter.two_tiles)
-
     mask = torch.empty(xs[-1].shape[:2], dtype=torch.bool, device="meta")
-    notes = TwoTiles(mask, cache_attention=cache_attention, seed=torch.tensor(0), takes=tuple(unit.takes))
+    notes = Notes(mask, cache_attention=cache_attention, seed=torch.tensor(0), takes=tuple(unit.takes))
+    notes.visit_tiles = meter.two_tiles
     y = unit.template(w, *xs, notes)
     unit.check_notes({*notes.statistics, *notes.given})
     meter.fusion.materialise([y])

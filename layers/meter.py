@@ -18,16 +18,9 @@ from layers.attention import attend
 from layers.costs import Load
 from layers.fusion import Fusion, Usage
 
-_MATMULS = {
-    "mm": 0,
-    "bmm": 0,
-    "addmm": 1,
-    "baddbmm": 1,
-    "grouped_mm": 0,
-    "grouped_mm_dw": 0,
-}  # the first factor's index
-_LAUNCHES_A_CHUNK = 4  # counted in the loops of layers/delta.py,
-_PASSES_A_LOOP = 7  # whose kernels go over the whole state about this many times
+_MATMULS = {"mm", "bmm", "addmm", "baddbmm", "grouped_mm", "grouped_mm_dw"}
+_LAUNCHES_A_CHUNK = 4  # each loop of layers/delta.py launches this many kernels for a chunk
+_PASSES_A_LOOP = 7  # such a loop goes over the whole state about this many times
 _layouts: dict[tuple, tuple] = {}
 
 
@@ -129,7 +122,7 @@ class Meter(TorchDispatchMode):
 
     def _count_kernel(self, name: str, args: tuple, moved: int) -> None:
         if name in _MATMULS:
-            a, b = args[_MATMULS[name] :][:2]
+            a, b = args[1:3] if "add" in name else args[:2]
             kind = "expert" if name.startswith("grouped") else "matmul"
             is_recompute = self.in_backward and torch.is_grad_enabled()
             self.flop["repeated" if is_recompute else kind] += self._times * 2 * a.numel() * b.size(-1)

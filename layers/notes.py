@@ -1,13 +1,11 @@
 """Every template is given `notes`: what it may know beside its weights and input, and pass on beside its output."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from layers.tiles import Cuts
 
 Remembered = dict[str, tuple[Tensor, ...]]
 Statistics = dict[str, Tensor]
@@ -34,6 +32,7 @@ class Notes:
         self.positions: Tensor = positions  # (1, T), in a block
         self.window = 0  # how many keys a query of this block sees; 0 for all
         self.tiled = False  # the sequence is so long that the block runs in tiles
+        self.visit_tiles: Callable[[range], Iterable[int]] = iter  # measuring costs visits only some
         self.remembered = dict(remembered or {})
         self.statistics: Statistics = {}
         self.given: dict[str, Tensor] = {}
@@ -62,9 +61,6 @@ class Notes:
         """Runs `prepare` on each token alone, and then `mix` across the tokens. Only `mix` is never cut into tiles."""
         return mix(w, prepare(w, x, self), self)
 
-    def cuts(self, x: Tensor, tile: int) -> Cuts:
-        return Cuts(range(0, x.size(1), max(1, tile // x.size(0))))
-
     def randn_like(self, name: str, like: Tensor) -> Tensor:
         """Draws noise for a weight. Under one name, it is the same in every tile and micro-batch of a step."""
         return _noise(self.seed, name, like.detach())
@@ -76,6 +72,4 @@ def _noise(seed: Tensor, name: str, like: Tensor) -> Tensor:
     return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
-@_noise.register_fake
-def _(seed: Tensor, name: str, like: Tensor) -> Tensor:
-    return like.new_empty(like.shape)
+_noise.register_fake(lambda seed, name, like: like.new_empty(like.shape))

@@ -1,7 +1,7 @@
 """Decodes tensors that were published in MXFP4 or FP8: on the device if they stay packed, and else as they load."""
 
 import math
-from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -87,17 +87,13 @@ def decode(packing: Packing, tensors: dict[str, Tensor], first_row: int = 0) -> 
 
 def decode_in_bands(packing: Packing, tensors: dict[str, Tensor]) -> None:
     """Each step of an eager decoding has a result in fp32, so it takes a few rows at a time."""
-    for matrices, rows in _bands(*packing.matrices):
-        band = {name: tensors[name][matrices, rows] for name in ("codes", "out")}
-        decode(packing, tensors | band | {"scales": tensors["scales"][matrices]}, rows.start)
-
-
-def _bands(n: int, height: int, width: int) -> Iterator[tuple[slice, slice]]:
-    matrices = max(1, _BAND // (height * width))
-    rows = max(1, _BAND // width)
-    for matrix in range(0, n, matrices):
-        for row in range(0, height, rows):
-            yield slice(matrix, matrix + matrices), slice(row, row + rows)
+    n, height, width = packing.matrices
+    n_matrices = max(1, _BAND // (height * width))
+    n_rows = max(1, _BAND // width)
+    for matrix, row in product(range(0, n, n_matrices), range(0, height, n_rows)):
+        matrices = slice(matrix, matrix + n_matrices)
+        band = {name: tensors[name][matrices, row : row + n_rows] for name in ("codes", "out")}
+        decode(packing, tensors | band | {"scales": tensors["scales"][matrices]}, row)
 
 
 def random_bytes(packing: Packing, kind: str, n: int, generator: torch.Generator) -> Tensor:
