@@ -68,12 +68,11 @@ def manifest_of(folder: Path) -> Manifest | None:
 
 
 class OutDir:
-    """`keep` is how many checkpoints' weights stay. With `overwrite`, the first save replaces all that is here."""
-
-    def __init__(self, path: str, ranks: Ranks, keep: int = 1, overwrite: bool = False) -> None:
+    def __init__(self, path: str, ranks: Ranks, overwrite: bool = False) -> None:
         self.path = Path(path).expanduser()
-        self.keep = keep
-        self._ranks, self._overwrite = ranks, overwrite
+        self.keep = 1  # how many checkpoints' weights stay
+        self._ranks = ranks
+        self._overwrite = overwrite  # the first save replaces all that is here
         self._lock: os.stat_result | None = None
         self._held: contextlib.ExitStack | None = None
 
@@ -85,13 +84,11 @@ class OutDir:
         """Returns `latest`, or where that link has been lost, the checkpoint that it led to."""
         if holds_a_model(self.latest):
             return self.latest
-        folders = self._folders()
-        whole = [folder for folder, manifest in folders.items() if "latest" in manifest.links and _is_whole(folder)]
-        if whole:
-            return whole[0]
-        doubtful = [folder for folder in self.path.glob("step-*") if _NAME.fullmatch(folder.name)]
-        for folder in doubtful:
-            if (folder / STATE).exists() and not (folder / _UNFINISHED).exists():
+        for folder, manifest in self._folders().items():
+            if "latest" in manifest.links and _is_whole(folder):
+                return folder
+        for folder in self.path.glob("step-*"):
+            if _NAME.fullmatch(folder.name) and (folder / STATE).exists() and not (folder / _UNFINISHED).exists():
                 raise Refusal(
                     f"{self.latest} is missing, but {folder} is a checkpoint. If it is whole and the newest, "
                     f"`ln -sfn {folder.name} {self.latest}` lets the run continue; else choose another out_dir"
@@ -112,8 +109,10 @@ class OutDir:
         linked = manifest_of(self.path / "best")
         if linked and linked.run in (run, ""):  # the first release recorded no run
             return self.path / "best"
-        whole = {folder: manifest for folder, manifest in self._folders().items() if _is_whole(folder)}
-        return next((folder for folder, m in whole.items() if m.run == run and "best" in m.links), None)
+        for folder, manifest in self._folders().items():
+            if manifest.run == run and "best" in manifest.links and _is_whole(folder):
+                return folder
+        return None
 
     def run_id(self) -> str | None:
         """Names the run whose checkpoint is here, if that can be continued."""
@@ -176,13 +175,14 @@ class OutDir:
             if link.is_dir() and not link.is_symlink() and manifest_of(link):  # a copy has made a folder of it
                 folder = link.rename(self.path / f"step-0-{secrets.token_hex(4)}")
                 self._link(link.name, folder)
-        run = None  # the newest: a base that an overwritten run has left behind gets no link back
+        newest_run = None  # only this one gets its links back, and not a base that an overwritten run has left behind
         for folder, manifest in self._folders().items():
             if (folder / _UNFINISHED).exists():
                 _remove(folder, manifest)
                 continue
-            run = run or ("latest" in manifest.links and manifest.run) or None
-            for name in manifest.links if run in (None, manifest.run) else ():
+            if manifest.run and "latest" in manifest.links:
+                newest_run = newest_run or manifest.run
+            for name in manifest.links if newest_run in (None, manifest.run) else ():
                 if not (self.path / name).exists():
                     self._link(name, folder)
 
@@ -259,13 +259,13 @@ class OutDir:
 
     def _remove_replaced(self, new: Manifest) -> None:
         """Removes all but `latest` and the weights of this run's best and last few checkpoints."""
+        folders = self._folders()
         if new.links == ["diverged"]:
-            for folder, manifest in self._folders().items():
+            for folder, manifest in folders.items():
                 if manifest.links == new.links and manifest.number < new.number:
                     _remove(folder, manifest)
             return
-        folders = self._folders()
-        own = [folder for folder, m in folders.items() if m.run == new.run and "latest" in m.links]
+        own = [folder for folder, manifest in folders.items() if manifest.run == new.run and "latest" in manifest.links]
         steps = {folders[folder].step: folder for folder in reversed(own) if folders[folder].step <= new.step}
         kept = [steps[step] for step in sorted(steps)[-self.keep :]]
         best = self._target("best")
@@ -307,21 +307,18 @@ def _size(folder: Path) -> int:
 
 
 def _remove(folder: Path, manifest: Manifest, weights: bool = True) -> None:
-    """Removes the optimizer's files, and the others too if `weights`. What is being read waits for the next save."""
+    """Removes the optimizer's files, and the others too if `weights`. What the user has put there stays."""
     with holds.readers_kept_out(folder) as alone:
-        if alone:
-            _remove_files(folder, manifest, weights and not holds.notes(folder))
-
-
-def _remove_files(folder: Path, manifest: Manifest, weights: bool) -> None:
-    """What the user has put there stays."""
-    if weights and _is_whole(folder):
-        (folder / _MANIFEST).rename(folder / _UNFINISHED)  # so that a kill leaves nothing that passes for whole
-    names = sorted(manifest.files, key=lambda name: name != STATE)  # first, what vouches for the rest
-    names = [*names, _UNFINISHED] if weights else [name for name in names if name.startswith("optimizer/")]
-    for name in names:
-        if (folder / name).parent in (folder, folder / "optimizer"):
-            (folder / name).unlink(missing_ok=True)
-    for emptied in (folder / "optimizer", folder):
-        with contextlib.suppress(OSError):
-            emptied.rmdir()
+        if not alone:  # what is being read waits for the next save
+            return
+        weights = weights and not holds.notes(folder)
+        if weights and _is_whole(folder):
+            (folder / _MANIFEST).rename(folder / _UNFINISHED)  # so that a kill leaves nothing that passes for whole
+        names = sorted(manifest.files, key=lambda name: name != STATE)  # first, what vouches for the rest
+        names = [*names, _UNFINISHED] if weights else [name for name in names if name.startswith("optimizer/")]
+        for name in names:
+            if (folder / name).parent in (folder, folder / "optimizer"):
+                (folder / name).unlink(missing_ok=True)
+        for emptied in (folder / "optimizer", folder):
+            with contextlib.suppress(OSError):
+                emptied.rmdir()
