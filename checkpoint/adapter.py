@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from checkpoint import tensors
-from checkpoint.tensors import Computed, Tensors, as_float32
+from checkpoint.tensors import Computed, Readable, Tensors, as_float32
 from common import fingerprint, hub
 from common.errors import Refusal
 from layers.architecture import Model
@@ -23,7 +23,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "adapter_base.json"  # nanomega's own: a checksum of the base, which a folder has no revision to vouch for
 _PEFT_PREFIX = "base_model.model."
 _READ = ("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "lora_dropout", "target_parameters")
-_WITHOUT_EFFECT = (  # here, where the tensors' names say what is adapted
+_WITHOUT_EFFECT = (  # these keys change nothing here, where the tensors' names say what is adapted
     *("task_type", "inference_mode", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "runtime_config", "fan_in_fan_out"),
 )
@@ -180,7 +180,7 @@ def differences(adapter: Adapter, units: list[Unit]) -> Tensors:
     return found
 
 
-def _difference(a: Any, b: Any, scale: float, shape: tuple[int, ...], transposed: bool) -> Computed:
+def _difference(a: Readable, b: Readable, scale: float, shape: tuple[int, ...], transposed: bool) -> Computed:
     n_experts = shape[0] if len(shape) == 3 else 1
 
     @cache

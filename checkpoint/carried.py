@@ -5,10 +5,7 @@ import os
 import weakref
 from pathlib import Path
 
-import numpy as np
-
-from checkpoint.tensors import AT_ONCE, Stored, Tensors, blocks
-from engine.disk import read_into
+from checkpoint.tensors import Stored, Tensors, blocks
 
 FILE = "model-carried.safetensors"
 
@@ -38,7 +35,7 @@ def append(carried: Tensors, path: Path) -> None:
 
 def checksum(path: Path) -> str:
     digest = hashlib.sha256()
-    size = path.stat().st_size
-    for start in range(0, size, AT_ONCE):
-        digest.update(read_into(np.empty(min(AT_ONCE, size - start), np.uint8), path, start).data)
+    file = Stored(path, 0, "U8", (path.stat().st_size,))
+    for block in blocks(file):
+        digest.update(file.read(*block).data)
     return digest.hexdigest()[:16]

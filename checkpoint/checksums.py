@@ -27,8 +27,6 @@ def _of_piece(bits: np.ndarray, offset: int) -> int:
 
 
 class Tally:
-    """Adds up the checksums of the pieces that this rank has seen."""
-
     def __init__(self) -> None:
         self._sums: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -39,7 +37,7 @@ class Tally:
             self._sums[name] += value
 
     def totals(self, ranks: Ranks | None = None) -> dict[str, str]:
-        """Returns each tensor's checksum. With `ranks`, all of them must call this."""
+        """Sums the pieces that this rank has seen, or with `ranks` those of every rank, which must all call this."""
         sums: Counter[str] = Counter()
         for rank_sums in ranks.agree(self._sums) if ranks else [self._sums]:
             sums.update(rank_sums)

@@ -67,10 +67,7 @@ class Folder:
 
     @cached_property
     def names(self) -> TensorNames:
-        return self.names_among(self.stored_names)
-
-    def names_among(self, stored: Collection[str]) -> TensorNames:
-        return families.family_of(self.config).tensor_names(self.model, self.config, stored)
+        return families.family_of(self.config).tensor_names(self.model, self.config, self.stored_names)
 
     def packings(self, guess: bool = False) -> Packings:
         """Returns the tensors that are published in MXFP4 or FP8. Without their names, the config allows a `guess`."""

@@ -9,7 +9,7 @@ import numpy as np
 from checkpoint import adapter, carried, fill, quantised, tensors
 from checkpoint.folder import INDEX, SINGLE_FILE, Folder, with_files
 from checkpoint.save import SaveAs
-from checkpoint.tensors import Joined, Stored, Tensors, dtype_of
+from checkpoint.tensors import Joined, Readable, Stored, Tensors, dtype_of
 from common import fingerprint, hub
 from common.errors import Refusal, warn
 from engine.ranks import Ranks
@@ -147,7 +147,7 @@ def _with_adapter(
 
 def _full_weights(folder: Folder, states: States) -> tuple[Tensors, SaveAs]:
     in_files = _all_tensors(folder)
-    names = folder.names_among(in_files)
+    names = replace(folder, stored_names=in_files).names  # the files have the last word over their index
     units = [_without_adapters(state.unit) for state in states.values()]
 
     # Checkpoints copy these from the source: what is no part of the model, and what bfloat16 would round though frozen.
@@ -185,7 +185,7 @@ def _take_all(folder: Folder, left: Tensors, units: list[Unit], names: TensorNam
     found: Tensors = {}
     for unit in units:
         for name, shape in unit.shapes.items():
-            pieces: list[Any] = []
+            pieces: list[Readable] = []
             for piece, piece_shape in names.of(unit, name).items():
                 tensors.expect(left, folder.name, piece, piece_shape, (pieces[0].dtype,) if pieces else _FLOATS)
                 pieces.append(left.pop(piece))

@@ -17,8 +17,6 @@ from zoo.names import TensorNames
 
 
 class SaveAs(NamedTuple):
-    """Says how a checkpoint's files hold its tensors."""
-
     names: TensorNames = TensorNames()
     carried: Tensors = {}  # these are copied from the source, under its names
     open_files: object = None  # this keeps them readable
@@ -35,7 +33,7 @@ def saved_states(states: States, save_as: SaveAs) -> States:
 
 
 def _contents(states: States, optimizer: bool, save_as: SaveAs) -> dict[str, Header]:
-    """Returns the tensors in each file."""
+    """Maps each file's name to the tensors in it."""
     files: dict[str, Header] = defaultdict(dict)
     for segment, state in saved_states(states, save_as).items():
         if state.unit.packed:

@@ -40,19 +40,14 @@ class Stored(NamedTuple):
         write_from(raw(values), self.path, self.start + offset * values.itemsize)
 
 
-class Joined(NamedTuple):
+class Joined:
     """Reads as one tensor, for a stack of experts that is stored in pieces."""
 
-    pieces: list[Any]
-    shape: tuple[int, ...]
-
-    @property
-    def path(self) -> Path:
-        return self.pieces[0].path
-
-    @property
-    def dtype(self) -> str:
-        return self.pieces[0].dtype
+    def __init__(self, pieces: list["Readable"], shape: tuple[int, ...]) -> None:
+        self.pieces = pieces
+        self.shape = shape
+        self.path: Path = pieces[0].path
+        self.dtype: str = pieces[0].dtype
 
     def read(self, offset: int, n: int, to: torch.Tensor | None = None) -> np.ndarray:
         bits = np.empty(n, f"u{BYTES[self.dtype]}") if to is None else raw(to)
