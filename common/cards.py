@@ -31,21 +31,19 @@ class Card(NamedTuple):
 
 
 _ALL = ("matmuls", "attention", "experts", "Adam")
-CARDS = {
-    card.name: card
-    for card in (
-        Card("H200", Rates(141, 650, 390, 4000, 40, 110), flash=0.5, cudnn=1.09),
-        Card("H100", Rates(80, 675, 390, 2800, 40, 110), flash=0.5, cudnn=1.09),
-        Card("GH200", Rates(96, 650, 390, 3400, 150, 220), flash=0.5, cudnn=1.09),
-        Card("B200", Rates(180, 1300, 780, 6500, 40, 110), flash=0.28, cudnn=0.9, guesses=("attention", "experts")),
-        Card("A100", Rates(80, 240, 170, 1700, 19, 45), flash=0.7, guesses=("experts",)),
-        Card("RTXPRO6000", Rates(96, 345, 250, 1500, 40, 60), flash=0.83, guesses=("experts", "Adam")),
-        Card("RTX5090", Rates(32, 210, 165, 1500, 40, 40), flash=0.85, guesses=_ALL),
-        Card("RTX4090", Rates(24, 165, 130, 850, 19, 40), flash=0.85, guesses=("attention", "experts", "Adam")),
-        Card("RTX3090", Rates(24, 65, 55, 800, 19, 30), flash=0.85, guesses=_ALL),
-        Card("SPARK", Rates(128, 85, 65, 220, 50, 60), flash=0.8, guesses=(*_ALL, "copies"), unified_memory=True),
-    )
-}
+_CARDS = (
+    Card("H200", Rates(141, 650, 390, 4000, 40, 110), flash=0.5, cudnn=1.09),
+    Card("H100", Rates(80, 675, 390, 2800, 40, 110), flash=0.5, cudnn=1.09),
+    Card("GH200", Rates(96, 650, 390, 3400, 150, 220), flash=0.5, cudnn=1.09),
+    Card("B200", Rates(180, 1300, 780, 6500, 40, 110), flash=0.28, cudnn=0.9, guesses=("attention", "experts")),
+    Card("A100", Rates(80, 240, 170, 1700, 19, 45), flash=0.7, guesses=("experts",)),
+    Card("RTXPRO6000", Rates(96, 345, 250, 1500, 40, 60), flash=0.83, guesses=("experts", "Adam")),
+    Card("RTX5090", Rates(32, 210, 165, 1500, 40, 40), flash=0.85, guesses=_ALL),
+    Card("RTX4090", Rates(24, 165, 130, 850, 19, 40), flash=0.85, guesses=("attention", "experts", "Adam")),
+    Card("RTX3090", Rates(24, 65, 55, 800, 19, 30), flash=0.85, guesses=_ALL),
+    Card("SPARK", Rates(128, 85, 65, 220, 50, 60), flash=0.8, guesses=(*_ALL, "copies"), unified_memory=True),
+)
+CARDS = {card.name: card for card in _CARDS}
 # Whole words of CUDA's name for a GPU give its card, and its data sheet's dense bfloat16 TFLOP/s. The first match wins.
 _CUDA_NAMES: dict[str, tuple[str, int | None]] = {
     "Laptop|MIG": ("", None),  # these have a card's name and only a part of its speed

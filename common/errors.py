@@ -69,13 +69,11 @@ class _Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._errors_ignored():
-            self._stream.write(text)
+        self._attempt(self._stream.write, text)
         return len(text)
 
     def flush(self) -> None:
-        with self._errors_ignored():
-            self._stream.flush()
+        self._attempt(self._stream.flush)
 
     def release(self) -> None:
         try:
@@ -83,10 +81,9 @@ class _Forgiving:
         except OSError:  # Python would try once more as it exits, and fail the run for it
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
-    @contextlib.contextmanager
-    def _errors_ignored(self) -> Iterator[None]:
+    def _attempt(self, call: Callable[..., object], *arguments: str) -> None:
         try:
-            yield
+            call(*arguments)
         except OSError as error:
             self.reader_left |= isinstance(error, BrokenPipeError)
 

@@ -18,7 +18,6 @@ _OR_THE_CPU = "--device=cpu runs without the GPU"
 
 
 def count() -> int:
-    """Counts the GPUs that torch can use."""
     with warnings.catch_warnings(action="ignore"):  # _refuse_unusable has the clearer message
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 

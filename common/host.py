@@ -80,7 +80,7 @@ def peak_memory() -> int:
 
 @functools.cache
 def numa_nodes() -> list[int]:
-    """Lists the nodes that our cores belong to. That leaves out memory without cores, such as a GH200's GPU."""
+    """Lists the nodes of this process's cores. That leaves out memory without cores, such as a GH200's GPU."""
     cpus = (_ROOT / f"sys/devices/system/cpu/cpu{cpu}" for cpu in os.sched_getaffinity(0))
     return sorted({int(node.name[4:]) for cpu in cpus for node in cpu.glob("node[0-9]*")})
 

@@ -26,10 +26,11 @@ def fetch(name: str, files: list[str], commit: str | None = None) -> Path:
 
     The hub's folder is named after its commit. Pass that back for more files, as the model may change in between.
     """
-    if Path(name).expanduser().exists():
-        if not Path(name).expanduser().is_dir():
+    path = Path(name).expanduser()
+    if path.exists():
+        if not path.is_dir():
             raise Refusal(f"{name} is a file; name the model's folder")
-        return Path(name).expanduser().resolve()  # a link such as `latest` may move on while we read
+        return path.resolve()  # a link such as `latest` may move on while the files are read
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(("/latest", "/best")):
         raise Refusal(f"there is no folder {name}")
     name = f"openai-community/{name}" if name in _NANOGPT_NAMES else name

@@ -1,6 +1,7 @@
 """Reads a command line, and the config files that it names, into a dataclass of typed options."""
 
 import builtins
+import contextlib
 import dataclasses
 import inspect
 import math
@@ -114,10 +115,8 @@ def _checked(kind: type, name: str, given: Any, where: str = "") -> Any:
 
 def _number(text: str) -> float | None:
     for number in (int, float):
-        try:
+        with contextlib.suppress(ValueError):
             return number(text)
-        except ValueError:
-            continue
     return None
 
 
