@@ -152,9 +152,8 @@ def layer_types(config: Config, known: Sequence[str]) -> list[str] | None:
     kinds = config.get("layer_types")
     for kind in kinds or ():
         if kind not in known:
-            raise Refusal(
-                f"layer_types has {kind!r}, which is not implemented for this family, only {', '.join(known)}"
-            )
+            only = ", ".join(known)
+            raise Refusal(f"layer_types has {kind!r}, which is not implemented for this family, only {only}")
     if kinds and len(kinds) != config["num_hidden_layers"]:
         raise Refusal(f"layer_types has {len(kinds)} entries for {config['num_hidden_layers']} layers")
     return kinds or None

@@ -40,7 +40,7 @@ def _qwen_windows(config: Config) -> tuple[int, ...]:
 
 
 def _qwen2(config: Config) -> GPT:
-    return GPT(**configs.common(config), biases=ATTENTION[:3], windows=_qwen_windows(config))  # no key says so
+    return GPT(**configs.common(config), biases=ATTENTION[:3], windows=_qwen_windows(config))  # no key has the biases
 
 
 def _qwen3(config: Config) -> GPT:

@@ -5,7 +5,7 @@ A checkpoint names a subclass too. That is looked for among the classes that exi
 
 import inspect
 from dataclasses import MISSING, fields
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 from common.errors import Refusal
 from common.options import option
@@ -14,20 +14,15 @@ from model import GPT
 from zoo.configs import SIZES
 
 KEY = "nanomega"  # in config.json
-REGULARISERS = (
-    "dropout",
-    "router_loss",
-    "balance_each_layer",
-)  # these fields come from the settings, and are not saved
+REGULARISERS = ("dropout", "router_loss", "balance_each_layer")  # these come from the settings, and are not saved
 _STOCK = (*SIZES, *REGULARISERS, "tie_embeddings", "qk_norm", "biases", "norm_eps", "pad_id", "windows")
 ADDED = [field for field in fields(GPT) if field.name not in (*_STOCK, "rope_theta", "rope_type", "rope_scaling")]
 _ADDED_NAMES = [field.name for field in ADDED]
 _CLASS = "class"  # under KEY, where no field can have that name
 _also_settings: set[str] = set()  # added fields whose name a setting has already
-_Class = TypeVar("_Class", bound=type)
 
 
-def with_added_fields(settings: _Class) -> _Class:
+def with_added_fields(settings: type) -> type:
     """Decorates the class of the settings, before it becomes a dataclass. None stands for the model's own value."""
     for field in ADDED:
         if field.name in settings.__annotations__:
@@ -86,5 +81,5 @@ def _with_subclasses(kind: type[GPT]) -> list[type[GPT]]:
 
 
 def _as_tuples(value: Any) -> Any:
-    """JSON has made lists of them."""
+    """JSON has made lists of a field's tuples."""
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

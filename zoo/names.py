@@ -1,5 +1,6 @@
 """What a model's files call its tensors. A checkpoint is written under the names that its source had."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -48,10 +49,8 @@ def hand_written(units: list[Unit], stored: Collection[str], split_experts: bool
         split_experts = any(name.startswith(body) and ".experts.0." in name for name in stored)
     in_files = {}
     for name, shape in (item for unit in units for item in unit.full_shapes.items()):
-        renamed = name
-        for usual, found in ((_BODIES[0], body), (_HEADS[0], head)):
-            if name.startswith(usual):
-                renamed = found + name.removeprefix(usual)
+        renamed = re.sub(r"^model\.", body, name)
+        renamed = re.sub(r"^lm_head\.", head, renamed)
         module, _, stack = renamed.rpartition(".")
         if split_experts and module.endswith(".experts") and stack in _PER_EXPERT:
             in_files[name] = [f"{module}.{i}.{piece}" for i in range(shape[0]) for piece in _PER_EXPERT[stack]]

@@ -61,8 +61,11 @@ class Qwen35(GPT):
         return super().attend(w, qkv[:3], notes) * qkv[3]
 
     def shapes(self, layer: int) -> Shapes:
-        mixing = _gated_attention_shapes(self) if layer in self.attention_layers else _delta_shapes(self)
-        return mixing | self.feed_forward_shapes()
+        if layer not in self.attention_layers:
+            return _delta_shapes(self) | self.feed_forward_shapes()
+        attention = attention_shapes(self)
+        with_gate = {name: (2 * shape[0], *shape[1:]) for name, shape in attention.items() if ".q_proj." in name}
+        return attention | with_gate | self.feed_forward_shapes()
 
     def feed_forward_shapes(self) -> Shapes:
         return swiglu_shapes(self, "mlp")
@@ -146,12 +149,6 @@ def _unit_length(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
-def _gated_attention_shapes(model: Qwen35) -> Shapes:
-    shapes = attention_shapes(model)
-    with_gate = {name: (2 * shape[0], *shape[1:]) for name, shape in shapes.items() if ".q_proj." in name}
-    return shapes | with_gate
-
-
 def _delta_shapes(model: Qwen35) -> Shapes:
     C, H, V = model.n_embd, model.value_heads, model.channels[2]
     return {
@@ -187,15 +184,12 @@ def _fields(config: configs.Config) -> dict[str, Any]:
         raise Refusal(f"partial_rotary_factor gives {rotary_size} channels, and must give an even number within a head")
     kinds = configs.layer_types(config, ("linear_attention", "full_attention"))
     every = configs.size(config, "full_attention_interval")
-    if kinds:
-        attention_layers = [layer for layer, kind in enumerate(kinds) if kind == "full_attention"]
-    else:
-        attention_layers = list(range(every - 1, fields["n_layer"], every))
+    kinds = kinds or ["linear_attention" if (i + 1) % every else "full_attention" for i in range(fields["n_layer"])]
     return fields | {
         "qk_norm": True,
         "biases": configs.ATTENTION if config.get("attention_bias") else (),
         "rotary_size": rotary_size,
-        "attention_layers": tuple(attention_layers),
+        "attention_layers": tuple(layer for layer, kind in enumerate(kinds) if kind == "full_attention"),
     }
 
 
