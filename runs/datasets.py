@@ -1,16 +1,14 @@
 """Opens a run's data, and checks that it suits the model and the objective."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from common import hub
 from common.errors import Refusal, say
-from configure.settings import Settings, listed
+from configure.settings import listed
 from data import loader, store, tokenizer
 from data.loader import Split
-
-if TYPE_CHECKING:
-    from runs.source import Source
+from runs.source import Source, check_pairs
 
 
 class Data(NamedTuple):
@@ -22,20 +20,7 @@ class Data(NamedTuple):
     more_val: dict[str, Split]  # by their folders' names
 
 
-def check_pairs(settings: Settings, name: str) -> None:
-    has_pairs = loader.describe(name).pairs
-    if has_pairs and not settings.pairs:
-        raise Refusal(
-            f"the data set {name} holds pairs, which objective={settings.objective} cannot use; give --objective=dpo"
-        )
-    if settings.pairs and not has_pairs:
-        raise Refusal(
-            f"objective={settings.objective} needs pairs, and the data set {name} holds none; prepare chosen and "
-            "rejected replies with --pairs=True"
-        )
-
-
-def open_data(source: "Source") -> Data | None:
+def open_data(source: Source) -> Data | None:
     """A merge or a conversion takes no step, and has data only if it is asked to evaluate."""
     settings, work, folder = source.settings, source.work, source.folder
     steps = settings.max_iters if settings.epochs is None else settings.epochs

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +12,7 @@ from configure.settings import Settings
 from data import loader
 from data.loader import Split
 from plan.describe import RunLength
-
-if TYPE_CHECKING:
-    from runs.source import Source
+from runs.source import Source
 
 _MOST_EXAMPLES, _MOST_EPOCHS = 10**7, 1000  # the plan counts this many, and estimates the rest of a longer run
 _MOST_FOR_EPOCHS = 10**9
@@ -46,7 +43,7 @@ def steps_for_epochs(settings: Settings, train: Split | None, progress: Progress
     return progress.iter + next(steps for steps, examples in enumerate(taken) if examples >= left)
 
 
-def count(source: "Source", progress: Progress) -> RunLength | None:
+def count(source: Source, progress: Progress) -> RunLength | None:
     """Returns None without the data. A fault in that is named later, as memory is checked first."""
     settings = source.settings
     if loader.find(settings.dataset):

@@ -1,25 +1,23 @@
-"""Continues a run as itself: with its own settings, on its own data, from its own place in that data."""
+"""Continues a run as itself: on its own data, from its own place in that data, with its own optimizer."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from checkpoint.folder import STATE, Folder, open_folder
 from checkpoint.load import load
 from checkpoint.outdir import Progress
 from common.errors import Refusal, warn
-from configure.settings import REPLACES, Settings, on_resuming
+from configure.settings import Settings, on_resuming
 from data import loader
 from runs.datasets import Data
 from runs.run import Run
 from runs.same_run import source_record
+from runs.source import Source
 from stream import Engine
 
-if TYPE_CHECKING:
-    from runs.source import Source
 
-
-def record(source: "Source", data: Data | None) -> dict[str, Any]:
+def record(source: Source, data: Data | None) -> dict[str, Any]:
     """Returns what the run's checkpoints say about it. These keys are stored data."""
     settings, folder = source.settings, source.folder
     values = asdict(settings) | {name: source.chosen.get(name) for name in on_resuming("machine")}
@@ -51,39 +49,6 @@ def _differs(old: dict[str, Any], new: dict[str, Any], split: str, *names: str) 
     """Whether two records have other data in that split, or other values for those settings."""
     same_data = old.get("data", {}).get(split) == new.get("data", {}).get(split)
     return not same_data or any(old.get("settings", {}).get(name) != new["settings"][name] for name in names)
-
-
-def recorded_settings(checkpoint: Folder) -> dict[str, Any]:
-    recorded = (checkpoint.state or {}).get("settings", {})
-    if unknown := sorted(recorded.keys() - {field.name for field in fields(Settings)}):
-        raise Refusal(
-            f"{checkpoint.name} was saved with the setting {unknown[0]}, which this nanomega does not have. "
-            f"Continue it with the code that saved it, or take its weights into a new run, with "
-            f"--init_from={checkpoint.name} and another out_dir"
-        )
-    return dict(recorded)
-
-
-def settings_to_go_on_with(checkpoint: Folder, recorded: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Puts the `given` settings on top of the recorded ones."""
-    if checkpoint.state and not recorded:
-        warn(f"{checkpoint.name} recorded no settings, so all that are not given again are the defaults")
-    data = (checkpoint.state or {}).get("data", {})
-    if data.get("folder") and "dataset" not in given:  # its name may mean another folder from here
-        recorded = recorded | {"dataset": _own_data(checkpoint, data, recorded["dataset"])}
-    return recorded | {REPLACES[name]: None for name in given.keys() & REPLACES} | given
-
-
-def _own_data(checkpoint: Folder, data: dict[str, Any], name: str) -> str:
-    if found := loader.find_again(data["folder"], data["train"], checkpoint.path):
-        return str(found)
-    out_dir = str(checkpoint.path.parent)
-    if data.get("out_dir", out_dir) != out_dir:
-        raise Refusal(
-            f"{checkpoint.name} has moved, and the data that it was trained on is neither beside it nor at "
-            f"{data['folder']}; name that data, or other data to go on with, with --dataset"
-        )
-    return data["folder"] if loader.find(data["folder"]) else name
 
 
 def progress_of(checkpoint: Folder) -> Progress:

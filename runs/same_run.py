@@ -1,6 +1,6 @@
-"""Checks that the checkpoint in `out_dir` is of the run that a command describes. Every difference is named."""
+"""Reads the settings of the run in `out_dir`, and checks that a command describes that run or names what differs."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,39 @@ from data import loader
 from zoo import forks
 
 _WAY_OUT = "choose another out_dir, continue it with --init_from=resume, or replace it with --overwrite=True"
+
+
+def recorded_settings(checkpoint: Folder) -> dict[str, Any]:
+    recorded = (checkpoint.state or {}).get("settings", {})
+    if unknown := sorted(recorded.keys() - {field.name for field in fields(Settings)}):
+        raise Refusal(
+            f"{checkpoint.name} was saved with the setting {unknown[0]}, which this nanomega does not have. "
+            f"Continue it with the code that saved it, or take its weights into a new run, with "
+            f"--init_from={checkpoint.name} and another out_dir"
+        )
+    return dict(recorded)
+
+
+def settings_to_go_on_with(checkpoint: Folder, recorded: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Puts the `given` settings on top of the recorded ones."""
+    if checkpoint.state and not recorded:
+        warn(f"{checkpoint.name} recorded no settings, so all that are not given again are the defaults")
+    data = (checkpoint.state or {}).get("data", {})
+    if data.get("folder") and "dataset" not in given:  # its name may mean another folder from here
+        recorded = recorded | {"dataset": _own_data(checkpoint, data, recorded["dataset"])}
+    return recorded | {REPLACES[name]: None for name in given.keys() & REPLACES} | given
+
+
+def _own_data(checkpoint: Folder, data: dict[str, Any], name: str) -> str:
+    if found := loader.find_again(data["folder"], data["train"], checkpoint.path):
+        return str(found)
+    out_dir = str(checkpoint.path.parent)
+    if data.get("out_dir", out_dir) != out_dir:
+        raise Refusal(
+            f"{checkpoint.name} has moved, and the data that it was trained on is neither beside it nor at "
+            f"{data['folder']}; name that data, or other data to go on with, with --dataset"
+        )
+    return data["folder"] if loader.find(data["folder"]) else name
 
 
 def check(settings: Settings, given: dict[str, Any], checkpoint: Folder) -> None:

@@ -17,8 +17,7 @@ from layers.architecture import Model, RunOptions
 from layers.lora import LoRA, expert_stacks, matches, projections
 from layers.unit import Unit
 from plan.work import Work
-from runs import resume, same_run
-from runs.datasets import check_pairs
+from runs import same_run
 from zoo import families, forks
 from zoo.names import TensorNames
 
@@ -54,9 +53,9 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
     if newest:
         folder = open_folder(str(newest), reading=reading)
         folder.check_record()
-        recorded = resume.recorded_settings(folder)
+        recorded = same_run.recorded_settings(folder)
         if settings.init_from == "resume":
-            chosen = resume.settings_to_go_on_with(folder, recorded, given)
+            chosen = same_run.settings_to_go_on_with(folder, recorded, given)
             settings = complete(Settings(**chosen))
         same_run.check(settings, given, folder)
         model = folder.model
@@ -76,6 +75,19 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
         check_pairs(settings, settings.dataset)
     work = _choose_trainable(settings, with_regularisers(model, settings), folder).under(settings)
     return Source(settings, given, chosen, work, folder, folder.path if folder and newest else None)
+
+
+def check_pairs(settings: Settings, name: str) -> None:
+    has_pairs = loader.describe(name).pairs
+    if has_pairs and not settings.pairs:
+        raise Refusal(
+            f"the data set {name} holds pairs, which objective={settings.objective} cannot use; give --objective=dpo"
+        )
+    if settings.pairs and not has_pairs:
+        raise Refusal(
+            f"objective={settings.objective} needs pairs, and the data set {name} holds none; prepare chosen and "
+            "rejected replies with --pairs=True"
+        )
 
 
 def _choose_trainable(settings: Settings, model: Model, folder: Folder | None) -> Work:
