@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from checkpoint.folder import Folder
 from configure.settings import Settings
 from engine.state import cold_bytes
 from layers.unit import count_parameters
@@ -14,12 +15,13 @@ class Disk(NamedTuple):
     total: int  # bytes for the last checkpoint, the one being written, and those older ones
 
 
-def disk_for(settings: Settings, work: Work, carried: int) -> Disk:
-    """Each checkpoint holds `carried` bytes beside the model's own."""
+def disk_for(settings: Settings, work: Work, source: Folder | None) -> Disk:
+    """`source` has the weights that the run starts from, and may have more tensors that checkpoints carry along."""
     trained = count_parameters(work.units, trained_only=True)
     if work.lora:  # adapters are saved in fp32, and without their base
         weights, optimizer = 4 * trained, 8 * trained
     else:
+        carried = source.carried_bytes(work.frozen, work.dtype.itemsize) if source else 0
         weights = work.dtype.itemsize * count_parameters(work.units) + carried
         optimizer = cold_bytes(work.dtype) * trained
     checkpoint = weights + optimizer if settings.save_optimizer else weights

@@ -12,6 +12,7 @@ from configure.settings import Settings
 from data import loader
 from data.loader import Split
 from plan.describe import RunLength
+from runs.resume import progress_of
 from runs.source import Source
 
 _MOST_EXAMPLES, _MOST_EPOCHS = 10**7, 1000  # the plan counts this many, and estimates the rest of a longer run
@@ -30,11 +31,13 @@ def examples_in_step(settings: Settings, data: Split, first: int) -> int:
     return min(fitting, left) if left > 0 else fitting  # the last step ends with the last epoch
 
 
-def steps_for_epochs(settings: Settings, train: Split | None, progress: Progress) -> int:
-    """Returns the run's length. The steps so far may have had another size, so it goes by examples."""
+def all_steps(settings: Settings, train: Split | None, progress: Progress) -> int:
+    """Returns the run's length. The steps so far may have had another size, so epochs are counted in examples."""
+    if settings.epochs is None:
+        return settings.max_iters
     if train is None:
         return 0
-    left = max(0, _examples_in_epochs(settings.epochs or 0, train) - progress.rows)
+    left = max(0, _examples_in_epochs(settings.epochs, train) - progress.rows)
     if not (settings.step_tokens and train.variable_length):
         return progress.iter + math.ceil(left / settings.examples)
     if left > _MOST_FOR_EPOCHS:
@@ -43,9 +46,10 @@ def steps_for_epochs(settings: Settings, train: Split | None, progress: Progress
     return progress.iter + next(steps for steps, examples in enumerate(taken) if examples >= left)
 
 
-def count(source: Source, progress: Progress) -> RunLength | None:
-    """Returns None without the data. A fault in that is named later, as memory is checked first."""
-    settings = source.settings
+def count(source: Source) -> RunLength | None:
+    """Returns None without the data. A fault in the data is named later, as memory is checked first."""
+    settings, checkpoint = source.settings, source.checkpoint
+    progress = progress_of(checkpoint) if checkpoint and checkpoint.state else Progress("", "")
     if loader.find(settings.dataset):
         with contextlib.suppress(Refusal, OSError):
             train = loader.Dataset(settings.dataset).split("train", settings.block_size, source.work.model.vocab_size)
@@ -54,8 +58,8 @@ def count(source: Source, progress: Progress) -> RunLength | None:
 
 
 def _count(settings: Settings, train: Split, progress: Progress) -> RunLength:
-    all_steps = settings.max_iters if settings.epochs is None else steps_for_epochs(settings, train, progress)
-    steps = max(0, all_steps - progress.iter)
+    total = all_steps(settings, train, progress)
+    steps = max(0, total - progress.iter)
     most = min(_MOST_EXAMPLES, _MOST_EPOCHS * len(train))
     examples = steps * settings.examples
     if settings.step_tokens and settings.epochs is not None:
@@ -71,4 +75,4 @@ def _count(settings: Settings, train: Split, progress: Progress) -> RunLength:
     tokens = lengths[train.order(progress.rows, counted, settings.seed)].sum() + (examples - counted) * lengths.mean()
     distinct = min(tokens, len(train) * lengths.mean()) + settings.eval_iters * settings.batch_size * lengths.mean()
     epochs = (progress.rows + examples) / len(train)
-    return RunLength(all_steps, progress.iter, int(tokens), epochs, int(distinct), train.truncation())
+    return RunLength(total, progress.iter, int(tokens), epochs, int(distinct), train.truncation())

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from common.errors import Refusal, say, warn
 from engine.device import Span
+from plan.fit import most_tokens
 from runs.log import Log
 from runs.run import Run
 
@@ -195,7 +196,8 @@ class Report:
         elif self._steps == _PROFILED[-1]:
             seconds = sum(step[0] for step in list(self._recent)[-len(_PROFILED) :])
             if (busy := busy_shares(device.timeline(), seconds))["compute"] < 0.9:
-                say(bottleneck(busy, tokens, settings.clip_mode, self._run.most_tokens, bool(settings.state_dir)))
+                most = most_tokens(self._run.work, self._run.machine)
+                say(bottleneck(busy, tokens, settings.clip_mode, most, bool(settings.state_dir)))
 
     def close(self) -> None:
         self._bar.close()

@@ -31,8 +31,8 @@ def record(source: Source, data: Data | None) -> dict[str, Any]:
             "val": data.val and data.val.fingerprint(),
             "rows": len(data.train),
         }
-    if folder and source.resumed and not settings.eval_only:
-        old = folder.state or {}
+    if source.checkpoint and not settings.eval_only:
+        old = source.checkpoint.state or {}
         # A run's health is judged on certain examples, so it carries on only if those still exist.
         kept = ["source"] if _differs(old, new, "train", "block_size") else ["source", "health"]
         new |= {key: old[key] for key in kept if key in old}

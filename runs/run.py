@@ -20,6 +20,7 @@ from engine.ranks import Ranks
 from layers import heads
 from layers.objectives import OBJECTIVES, Tokens
 from layers.unit import Unit
+from plan.machine import Machine
 from plan.work import Work
 from runs.datasets import Data
 from stream import Engine
@@ -28,7 +29,8 @@ from stream import Engine
 @dataclass
 class Run:
     settings: Settings
-    work: Work  # it has the model
+    work: Work
+    machine: Machine
     engine: Engine
     data: Data | None  # None in a run that takes no step, such as a merge
     out: OutDir
@@ -37,7 +39,6 @@ class Run:
     files: hub.Files  # what a checkpoint holds beside its tensors
     record: dict[str, Any]  # what a checkpoint says about the run
     save_as: SaveAs
-    most_tokens: float  # in the largest step that would fit
 
     @property
     def train(self) -> Split:
@@ -59,7 +60,7 @@ class Run:
         return figures | {f"val_loss_{name}": self.validate(val)["loss"] for name, val in self.data.more_val.items()}
 
     def validate(self, val: Split) -> dict[str, float]:
-        """It takes the same examples each time."""
+        """Evaluates the same examples each time."""
         return self.evaluate(val, *validation_examples(self.settings, val))
 
     def evaluate(self, data: Split, first: int, n: int, seed: int) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """A reference or a teacher scores the data before the first step, in one forward pass, and is then freed.
 
-It scores each step in the micro-batches that training will have. So a sequence's scores do not depend on where a pass
-began, or on how long the run was then meant to be. The `scorer` record, which describes it, is stored data.
+Each step is scored in the micro-batches that training will have. So a sequence's scores do not depend on where a pass
+began, or on how long the run was then meant to be. The `scorer` record, which names the model, is stored data.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ def with_scorer(source: Source) -> Source:
     if not (settings.teacher or OBJECTIVES[settings.objective].reference):
         return source
     state = (source.folder and source.folder.state) or {}
-    is_same_run = source.resumed or settings.eval_only
+    is_same_run = source.checkpoint or settings.eval_only
     if is_same_run and "scorer" in state and state["settings"].get("teacher") == settings.teacher:
         scorer = state["scorer"]
     else:
@@ -100,23 +100,19 @@ def _fingerprint_of_every_tensor(folder: Path) -> str:
 
 def _check_tokenizer(source: Source, teacher: Folder) -> None:
     dataset = source.settings.dataset
-    candidates = (
-        source.folder.files if source.folder else {},
-        loader.Dataset(dataset).tokenizer if loader.find(dataset) else {},
-    )
-    files = next(filter(tokenizer.present, candidates), None)
-    if (
-        files
-        and tokenizer.present(teacher.files)
-        and tokenizer.vocabulary(files) != tokenizer.vocabulary(teacher.files)
-    ):
+    files = source.folder.files if source.folder else {}
+    data_files = loader.Dataset(dataset).tokenizer if loader.find(dataset) else {}
+    files = files if tokenizer.present(files) else data_files
+    both_have_one = tokenizer.present(files) and tokenizer.present(teacher.files)
+    if both_have_one and tokenizer.vocabulary(files) != tokenizer.vocabulary(teacher.files):
         raise Refusal(
             f"the teacher {teacher.name} has another tokenizer than the student, so their ids mean other tokens"
         )
 
 
-def _open(source: Source, scorer: dict[str, Any], reading: contextlib.ExitStack | None) -> Folder | None:
+def _open(source: Source, reading: contextlib.ExitStack | None = None) -> Folder | None:
     """Finds the scoring model again. One with random weights has no folder."""
+    scorer = source.scorer
     if "seed" in scorer:
         return None
     moved = fingerprint.candidates(scorer["name"], source.folder.path) if source.folder and not scorer["commit"] else []
@@ -130,9 +126,9 @@ def _open(source: Source, scorer: dict[str, Any], reading: contextlib.ExitStack 
     )
 
 
-def _plan(source: Source, scorer: dict[str, Any], folder: Folder | None, machine: Machine) -> tuple[Plan, int]:
+def _plan(source: Source, folder: Folder | None, machine: Machine) -> tuple[Plan, int]:
     """Returns the plan for a pass, and how many training steps' data that takes at a time."""
-    work = replace(source.work.without_dropout(), trains=False, dtype=getattr(torch, scorer["dtype"]))
+    work = replace(source.work.without_dropout(), trains=False, dtype=getattr(torch, source.scorer["dtype"]))
     if folder:
         work = replace(work, model=folder.model)
     if folder and source.settings.teacher:
@@ -146,9 +142,8 @@ def _plan(source: Source, scorer: dict[str, Any], folder: Folder | None, machine
         if not plan.lacks():
             return plan, steps
         if steps == 1:
-            raise Refusal(
-                f"scoring with {scorer.get('name', 'the reference')} does not fit: it lacks {plan.shortfall()}"
-            )
+            name = source.scorer.get("name", "the reference")
+            raise Refusal(f"scoring with {name} does not fit: it lacks {plan.shortfall()}")
         steps //= 2
 
 
@@ -159,10 +154,10 @@ def _width(source: Source) -> int:
 
 def describe(source: Source, machine: Machine, length: RunLength | None) -> str | None:
     """Returns the plan's row about scoring."""
-    settings, scorer = source.settings, source.scorer
-    if not scorer or source.resumed:
+    settings = source.settings
+    if not source.scorer or source.checkpoint:
         return None
-    plan, _ = _plan(source, scorer, _open(source, scorer, None), machine)
+    plan, _ = _plan(source, _open(source), machine)
     tokens = 0 if settings.epochs else settings.max_iters * settings.examples * settings.block_size
     tokens = length.distinct_tokens if length else tokens
     how_many = f"up to {tokens:,}" if tokens else "each million"
@@ -178,14 +173,12 @@ def describe(source: Source, machine: Machine, length: RunLength | None) -> str 
 
 def score(source: Source, machine: Machine, data: Data, progress: Progress, health: dict[str, Any]) -> None:
     """Scores whatever the rest of the run will visit and has no scores yet, and gives the splits their scores."""
-    scorer, width = source.scorer or {}, _width(source)
+    scorer, width = source.scorer, _width(source)
     vals = [split for split in (data.val, *data.more_val.values()) if split and split.pairs == source.work.pairs]
     splits = [data.train, *vals] if data.train else vals
     about = {key: scorer[key] for key in ("model", "dtype", "shared", "loaded")}
     scores = Scores(data.folder, about | {"width": width, "data": splits[0].fingerprint()}, width)
-
-    def visits() -> Iterator[Sequences]:
-        return _visits(source.settings, data.train, vals, progress, health)
+    visits = partial(_visits, source.settings, data.train, vals, progress, health)
 
     def unscored() -> Iterator[Sequences]:
         return (step for step in visits() if not all(sequence in scores for sequence in step.items))
@@ -239,20 +232,19 @@ def _check_the_first(scores: Scores, visits: Iterator[Sequences]) -> None:
 def _run_passes(
     source: Source, machine: Machine, data: Split, scores: Scores, steps: Iterator[Sequences], tokens: int
 ) -> None:
-    scorer, ranks = source.scorer or {}, machine.ranks
+    scorer, ranks = source.scorer, machine.ranks
     with contextlib.ExitStack() as stack:
-        folder = _open(source, scorer, stack)
-        plan, at_once = _plan(source, scorer, folder, machine)
+        folder = _open(source, stack)
+        plan, at_once = _plan(source, folder, machine)
         at_once = min(ranks.agree(at_once))
         work = plan.work
         engine = stack.enter_context(open_engine(plan, source.settings.threads))
         fill_weights(engine, folder, scorer.get("seed", 0))
         *body, head = work.model.units(work.options)
-        head = (
-            heads.teacher(head, work.model, work.distillation)
-            if work.distillation
-            else heads.token_losses(head, work.model)
-        )
+        if work.distillation:
+            head = heads.teacher(head, work.model, work.distillation)
+        else:
+            head = heads.token_losses(head, work.model)
         bar = stack.enter_context(tqdm(None, "scoring", tokens, unit=" tokens", disable=ranks.rank > 0, mininterval=5))
         while several := list(itertools.islice(steps, at_once)):
             batches = [micro_batches(work, ranks, data, step) for step in several]

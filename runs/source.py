@@ -1,7 +1,7 @@
 """Decides what a run starts from: its own checkpoint, a pretrained model or random weights, and which of them train."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -29,12 +29,13 @@ class Source:
     chosen: dict[str, Any]  # those, and with init_from=resume the recorded ones too
     work: Work
     folder: Folder | None  # None for a run from scratch
-    checkpoint: Path | None  # the run's own, if it is resumed
-    scorer: dict[str, Any] | None = None  # describes the reference or the teacher, if the objective has one
+    checkpoint: Folder | None  # the same folder, if it is the run's own and is resumed
+    scorer: dict[str, Any] = field(default_factory=dict)  # describes the objective's reference or teacher, if any
 
     @property
-    def resumed(self) -> bool:
-        return self.checkpoint is not None
+    def weights(self) -> Folder | None:
+        """The folder whose weights are loaded. With random_init, a new run takes only its architecture."""
+        return self.folder if self.checkpoint or not self.settings.random_init else None
 
 
 def newest_checkpoint(settings: Settings, given: dict[str, Any]) -> Path | None:
@@ -74,7 +75,7 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
     if loader.find(settings.dataset) or settings.dataset == "stdlib":
         check_pairs(settings, settings.dataset)
     work = _choose_trainable(settings, with_regularisers(model, settings), folder).under(settings)
-    return Source(settings, given, chosen, work, folder, folder.path if folder and newest else None)
+    return Source(settings, given, chosen, work, folder, folder if newest else None)
 
 
 def check_pairs(settings: Settings, name: str) -> None:

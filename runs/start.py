@@ -5,7 +5,6 @@ the lock on out_dir, the data, any scores, and the engine with its weights.
 """
 
 import contextlib
-import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,8 +19,8 @@ from engine.device import Device
 from engine.ranks import Ranks
 from plan import advice
 from plan.describe import describe
-from plan.disk import Disk, disk_for
-from plan.fit import fit, most_tokens
+from plan.disk import disk_for
+from plan.fit import fit
 from plan.machine import machine_for
 from plan.memory import Plan
 from runs import length, resume, same_run, scoring, side_files
@@ -68,22 +67,15 @@ def _decide(
     source = scoring.with_scorer(find_source(settings, given, reading))
     settings = source.settings
     plan = fit(source.work, machine_for(settings, ranks))
-    checkpoint = source.folder if source.resumed else None
-    run_length = length.count(
-        source, resume.progress_of(checkpoint) if checkpoint and checkpoint.state else Progress("", "")
-    )
-    say(describe(settings, plan, _disk(source), run_length, scoring.describe(source, plan.machine, run_length)))
+    run_length = length.count(source)
+    disk = disk_for(settings, source.work, source.weights)
+    say(describe(settings, plan, disk, run_length, scoring.describe(source, plan.machine, run_length)))
     advice.require_fit(settings, plan, wanted_a_gpu=settings.device == "cpu" and source.chosen.get("device") != "cpu")
 
-    found = list(advice.without_effect(settings, given, source.work.model))
-    if not source.resumed:
-        found += advice.about_fine_tuning(settings, given)
-    if run_length:
-        found += advice.about_the_schedule(replace(settings, max_iters=run_length.steps), run_length.epochs)
-    elif settings.epochs is None:
-        found += advice.about_the_schedule(settings, None)
-    for warning in found:
-        warn(warning)
+    advice.warn_of_no_effect(settings, given, source.work.model)
+    if not source.checkpoint:
+        advice.warn_of_the_default_rate(settings, given)
+    advice.warn_of_the_schedule(settings, run_length)
     if settings.lora_rank and settings.save and not settings.dry_run and not settings.eval_only:
         _check_the_base_will_stay(source)
     return source, plan
@@ -92,66 +84,56 @@ def _decide(
 def _still_holds(source: Source, ranks: Ranks) -> bool:
     """Whether `out_dir` is as it was found, and all ranks have found the same weights."""
     newest = newest_checkpoint(source.settings, source.given)
-    unchanged = source.settings.eval_only or source.checkpoint == (newest and newest.resolve())
+    found = source.checkpoint and source.checkpoint.path
+    unchanged = source.settings.eval_only or found == (newest and newest.resolve())
     views = ranks.agree((unchanged, source.folder and source.folder.path.name))
     return unchanged and len(set(views)) == 1
 
 
 def _start(source: Source, plan: Plan, out: OutDir, stack: contextlib.ExitStack) -> Run:
-    settings, folder, ranks = source.settings, source.folder, plan.machine.ranks
+    settings, folder, checkpoint = source.settings, source.folder, source.checkpoint
+    ranks = plan.machine.ranks
     saving = settings.save and not settings.eval_only
     out.keep = settings.keep_checkpoints
     if saving:
-        ranks.together(lambda: out.check_room(_disk(source).total), everyone=False)
+        ranks.together(lambda: out.check_room(disk_for(settings, source.work, source.weights).total), everyone=False)
 
     # data, and the run's place in it
     data = open_data(source)
     record = resume.record(source, data)
     progress = _progress(source, record)
-    if settings.epochs is not None:
-        settings = replace(
-            settings, max_iters=length.steps_for_epochs(settings, data.train if data else None, progress)
-        )
+    settings = replace(settings, max_iters=length.all_steps(settings, data.train if data else None, progress))
+    source = replace(source, settings=settings)
 
     # scores, by a model that is freed before this one is loaded
     if source.scorer and data:
-        scoring.score(replace(source, settings=settings), plan.machine, data, progress, record.get("health", {}))
+        scoring.score(source, plan.machine, data, progress, record.get("health", {}))
 
     # engine and weights
     engine = stack.enter_context(open_engine(plan, settings.threads))
-    weights = folder if source.resumed or not settings.random_init else None
-    loaded = fill_weights(engine, weights, settings.seed, optimizer=source.resumed and settings.trains)
-    if folder and source.resumed and settings.trains:
-        resume.restore(folder, engine)
+    loaded = fill_weights(engine, source.weights, settings.seed, optimizer=bool(checkpoint) and settings.trains)
+    if checkpoint and settings.trains:
+        resume.restore(checkpoint, engine)
     elif folder and loaded and data and settings.trains and settings.max_iters:
         # With a reference or a teacher, the model must stay the one that they were compared with.
         stops = data.meta.stop_ids if data.meta.conversations and not source.scorer else []
         revive_stop_tokens(folder, loaded, engine.states, stops, data.tokenizer)
 
     # run
-    files, save_as = side_files.for_checkpoints(replace(source, settings=settings), data, loaded)
+    files, save_as = side_files.for_checkpoints(source, data, loaded)
     if saving and folder and source.work.lora and manifest_of(folder.base.path):
         ranks.together(lambda: _hold_the_base(folder.base.path, progress, out), everyone=False)
-    advises = plan.work.on_gpu or settings.state_dir
-    most = most_tokens(plan.work, plan.machine) if advises else math.inf
-    run = Run(settings, plan.work, engine, data, out, progress, source.resumed, files, record, save_as, most)
-    if folder and source.resumed and saving:
-        resume.evaluate_best_again(run, folder)
+    run = Run(settings, plan.work, plan.machine, engine, data, out, progress, bool(checkpoint), files, record, save_as)
+    if checkpoint and saving:
+        resume.evaluate_best_again(run, checkpoint)
     if saving:  # this comes last, so that a run that is refused has changed nothing
         ranks.together(out.tidy, everyone=False)
     return run
 
 
-def _disk(source: Source) -> Disk:
-    work, folder = source.work, source.folder
-    copies_tensors = not work.lora and (source.resumed or not source.settings.random_init)
-    carried = folder.carried_bytes(work.frozen, work.dtype.itemsize) if folder and copies_tensors else 0
-    return disk_for(source.settings, work, carried)
-
-
 def _progress(source: Source, record: dict[str, Any]) -> Progress:
     settings, folder = source.settings, source.folder
-    if not (folder and folder.state and source.resumed):
+    if not (folder and folder.state and source.checkpoint):
         manifest = manifest_of(folder.path) if folder and settings.eval_only else None
         return Progress(same_run.identity(settings.init_from), secrets.token_hex(8), manifest.step if manifest else 0)
     progress = resume.progress_of(folder)
