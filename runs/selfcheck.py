@@ -1,13 +1,12 @@
 """Before a run's weights load, the GPU kernels that it will use are compared with plain arithmetic on small inputs.
 
-The limits lie far above rounding and far below a wrong kernel: they are to stop a run that would learn nonsense.
+The limits lie far above rounding and far below a wrong kernel: their job is to stop a run that would learn nonsense.
 A compiled block is checked in the shape that the run has, so the first step finds its graphs ready.
 """
 
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,62 +30,47 @@ _KERNEL_LIMIT = 0.03  # of a result's error over its norm; bfloat16's rounding g
 _BLOCK_LIMIT = 0.25  # compiled and eager blocks round in different places, which gives up to 0.05
 _TOKENS = 256
 _WINDOW = 16  # so short that one key more or less shows
-_OTHER_TORCH = "or another torch (make TORCH=VERSION)"
 _Errors = dict[str, Tensor]
-
-
-class _Check(NamedTuple):
-    kernel: str
-    way_round: str
-    errors: Callable[[], _Errors]
-    limit: float = _KERNEL_LIMIT
 
 
 def run(plan: Plan, device: Device, runner: Runner) -> None:
     """Raises a Refusal that names the first kernel that is wrong."""
-    for check in _checks(plan, device, runner):
-        wrong = {name: float(error) for name, error in check.errors().items() if not error < check.limit}
-        if not wrong:
-            continue
-        name, error = next(iter(wrong.items()))
+    work, placement = plan.work, plan.placement
+    units, shape = work.units, plan.sizes.largest_shape
+    has_sinks = any(name.endswith("sinks") for unit in units for name in unit.shapes)
+    for kind in sorted(work.model.attention_kinds()):
+        kernel = f"attention{' in a window' if kind.windowed else ''}{' with sinks' if has_sinks else ''}"
+        way_round = "--dtype=float32" if kind.windowed else "TORCH_CUDNN_SDPA_DEPRIORITIZED=1, --dtype=float32"
+        _judge(kernel, way_round, _attention(kind, device, shape[1], has_sinks, work.options.tile > 0))
+    if any(map(expert_stacks, units)):
+        _judge("the experts' grouped GEMM", "--dtype=float32", _grouped_gemm(device))
+    for packing in dict.fromkeys(packing for unit in units for packing in unit.packed.values()):
+        _judge(f"decoding {packing.method}", "--compile=False", _decoding(packing, device, runner), 1e-9)
+    if placement.resident and placement.in_place:
+        _judge("reading the host's memory in place", "--device=cpu", _in_place(device), 1e-9)
+    if not (work.trains and runner.compile):
+        return
+    _judge("the matmul that adds into an fp32 sum", "--compile=False", _fp32_sum(device), 1e-3)
+    first_kept = len(units) - 1 - placement.keep
+    blocks = range(max(1, lowest_trained(units)), len(units) - 1)
+    first_of_each = {(units[i].kind, i >= first_kept): units[i] for i in reversed(blocks) if units[i].compilable}
+    for (_, keep), unit in first_of_each.items():
+        errors = _block(units, unit, device, runner, shape, keep, placement.cache_attention)
+        _judge(f"the compiled {unit.name}", "--compile=False", errors, _BLOCK_LIMIT)
+
+
+def _judge(kernel: str, way_round: str, errors: _Errors, limit: float = _KERNEL_LIMIT) -> None:
+    if wrong := [name for name, error in errors.items() if not error < limit]:
         message = (
-            f"the self-check found a wrong kernel, {check.kernel}: {name} is off by {error:.0%} with torch "
-            f"{torch.__version__} on this GPU. Try {check.way_round}, {_OTHER_TORCH}"
+            f"the self-check found a wrong kernel, {kernel}: {wrong[0]} is off by {float(errors[wrong[0]]):.0%} with "
+            f"torch {torch.__version__} on this GPU. Try {way_round}, or another torch (make TORCH=VERSION)"
         )
         if os.environ.get("NANOMEGA_SELF_CHECK") != "warn":
             raise Refusal(f"{message}; NANOMEGA_SELF_CHECK=warn goes on regardless")
         warn(message, every_rank=True)
 
 
-def _checks(plan: Plan, device: Device, runner: Runner) -> Iterator[_Check]:
-    work, placement = plan.work, plan.placement
-    units = work.units
-    length = plan.sizes.largest_shape[1]
-    has_sinks = any(name.endswith("sinks") for unit in units for name in unit.shapes)
-    for kind in sorted(work.model.attention_kinds()):
-        kernel = f"attention{' in a window' if kind.windowed else ''}{' with sinks' if has_sinks else ''}"
-        way_round = "--dtype=float32" if kind.windowed else "TORCH_CUDNN_SDPA_DEPRIORITIZED=1, --dtype=float32"
-        yield _Check(kernel, way_round, partial(_attention, kind, device, length, has_sinks, work.options.tile > 0))
-    if any(map(expert_stacks, units)):
-        yield _Check("the experts' grouped GEMM", "--dtype=float32", partial(_grouped_gemm, device))
-    for packing in dict.fromkeys(packing for unit in units for packing in unit.packed.values()):
-        yield _Check(f"decoding {packing.method}", "--compile=False", partial(_decoding, packing, device, runner), 1e-9)
-    if placement.resident and placement.in_place:
-        yield _Check("reading the host's memory in place", "--device=cpu", partial(_in_place, device), 1e-9)
-    if not (work.trains and runner.compile):
-        return
-    yield _Check("the matmul that adds into an fp32 sum", "--compile=False", partial(_fp32_sum, device), 1e-3)
-    first_kept = len(units) - 1 - placement.keep
-    blocks = range(max(1, lowest_trained(units)), len(units) - 1)
-    first_of_each = {(units[i].kind, i >= first_kept): units[i] for i in reversed(blocks) if units[i].compilable}
-    for (_, keep), unit in first_of_each.items():
-        errors = partial(_block, units, unit, device, runner, plan.sizes.largest_shape, keep, placement.cache_attention)
-        yield _Check(f"the compiled {unit.name}", "--compile=False", errors, _BLOCK_LIMIT)
-
-
-def _against_float64(
-    kernel: Callable[..., Tensor], plain: Callable[..., Tensor], device: Device, **shapes: tuple
-) -> Any:
+def _against_float64(kernel: Callable, plain: Callable, device: Device, **shapes: tuple) -> _Errors:
     """Returns the errors of a function's output and gradients on the device. `plain` is its definition, for the CPU."""
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator).to(device.dtype) for shape in shapes.values()]
@@ -103,7 +87,7 @@ def _against_float64(
 
 
 def _attention(kind: AttentionKind, device: Device, length: int, has_sinks: bool, tiled: bool) -> _Errors:
-    """It takes two key heads. The length ends as the run's does, so that a kernel's last tile is as partial."""
+    """Two key heads are enough. The length ends as the run's does, so that a kernel's last tile is as partial."""
     T = min(length, _TOKENS + length % 128)
     group = kind.heads // kind.key_heads
     D = kind.head_size
@@ -131,7 +115,7 @@ def _attention(kind: AttentionKind, device: Device, length: int, has_sinks: bool
 
 
 def _grouped_gemm(device: Device) -> _Errors:
-    """It takes both layouts of a stack. The groups are uneven, and three are empty, the first and last among them."""
+    """Checks both layouts of a stack. The groups are uneven, and three are empty, the first and last among them."""
     indices = torch.tensor([1, 2, 2, 4, 4, 4, 4, 5, 6]).repeat(30).view(1, -1, 2)
 
     def kernel(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -153,7 +137,7 @@ def _fp32_sum(device: Device) -> _Errors:
 
 
 def _decoding(packing: quantised.Packing, device: Device, runner: Runner) -> _Errors:
-    """It decodes at the run's own size. The last matrix's first rows are compared with the CPU's."""
+    """Decodes at the run's own size. The last matrix's first rows are compared with the CPU's."""
     codes, scales = (device.empty(shape, torch.uint8) for shape in packing.byte_shapes("").values())
     out = device.empty(packing.matrices, device.dtype)
     w = packing.operands(codes.random_(), scales, out)
@@ -175,7 +159,7 @@ def _in_place(device: Device) -> _Errors:
 
 
 def _random_weights(unit: Unit, device: Device) -> Weights:
-    """They lie as in a slot. Matrices are drawn on the device, and keep the size of what they are given."""
+    """The weights lie as in a slot. Matrices are drawn on the device, and keep the size of what they are given."""
     layouts = [Layout(segment.shapes, device.ranks.size) for segment in unit.segments()]
     w: Weights = {}
     slot = device.empty(sum(layout.size for layout in layouts), device.dtype)
