@@ -7,7 +7,7 @@ torchrun --nproc_per_node=4 train.py ...        several GPUs
 configure/settings.py has the settings, runs/start.py all that comes before the loop, and stream.py the step itself.
 """
 
-from common.errors import Refusal, quit_on_ctrl_c, run_command, say
+from common.errors import Refusal, forgiving_output, quit_on_ctrl_c, run_command, say
 from common.host import limit_openmp_spinning
 
 if __name__ == "__main__":  # these must come before torch is imported
@@ -18,7 +18,6 @@ import contextlib
 import math
 import sys
 
-from common.errors import forgiving_output
 from configure.settings import Settings, read
 from cpu_adam import AdamW
 from data.loader import Split

@@ -2,7 +2,7 @@
 
 The step after a save measures that checkpoint's loss on some training examples. A run has gone bad if it now does far
 worse on those very examples. Noise between batches cannot cause that, and overfitting does the opposite.
-It takes a forward pass, so it is asked only when there is a reason to doubt.
+That test takes a forward pass, so it is made only when there is a reason to doubt.
 
 A run has also gone bad if its weights have exploded. The loss may hide that: norms that overflow give even odds.
 """
@@ -35,7 +35,7 @@ class Health:
     def __init__(self, run: Run) -> None:
         self._run = run
         saved = run.record.get("health", {})  # a restart forgets nothing
-        # It is the lowest so far, so that a slow decline cannot pass a save at a time.
+        # The reference is the lowest loss so far, so that a slow decline cannot pass a save at a time.
         self._reference = _ReferenceLoss(*saved.get("yardstick", [math.inf, run.progress.rows, 0, run.settings.seed]))
         self._lr = saved.get("lr", 0.0)
         self._at_a_checkpoint = True
@@ -56,7 +56,7 @@ class Health:
         self._doubt |= self._too_high(val_loss)
 
     def record(self) -> dict[str, Any]:
-        """Returns what the next checkpoint keeps of this."""
+        """Returns what the next checkpoint keeps, so that a restart judges alike."""
         return {"yardstick": self._reference, "lr": self._lr} if self._reference.examples else {}
 
     def saved(self) -> None:

@@ -7,25 +7,31 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint.outdir import Progress
+from runs.run import Run
 
 _LINE_START = b'{"iter"'
 
 
 class Log:
-    """Appends to the log in `folder`. `begin` or `rewind` first makes it the log of a new run or of a resumed one."""
-
-    def __init__(self, folder: Path, name: str = "log.jsonl") -> None:
-        self._path = folder / name
+    def __init__(self, run: Run) -> None:
+        is_a_visit = run.settings.eval_only and run.out.has_a_run()  # a run's log holds only the run
+        self._path = run.out.path / ("evaluations.jsonl" if is_a_visit else "log.jsonl")
         self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
+        if run.settings.eval_only:
+            return
+        if run.resumed:
+            self._rewind(run.progress)
+        else:
+            self._begin(replaced_run=run.out.run_id())
 
-    def begin(self, replaced_run: str | None) -> None:
+    def _begin(self, replaced_run: str | None) -> None:
         """The log of a run that is being overwritten stays for as long as its checkpoint does."""
         aside = self._aside(replaced_run)
         if replaced_run and not aside.exists():
             self._path.rename(aside)
         self._replace(b"")
 
-    def rewind(self, progress: Progress) -> None:
+    def _rewind(self, progress: Progress) -> None:
         """Keeps the lines up to the checkpoint, since the run will write the rest again."""
         aside = self._aside(progress.wandb_id)
         kept = []

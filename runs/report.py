@@ -35,12 +35,8 @@ def bottleneck(
         return f"compute is the bottleneck, busy {busy['compute']:.0%} of the step"
     # A lane's time does not grow with the tokens. It must fit into the pass that it runs beside: forward
     # is a quarter to a third, and has half the uploads, and all of Adam under the global clip.
-    stretch = {
-        "upload": 2,
-        "network": 2,
-        "download": 1.5,
-        "adam": 3.5 if clip_mode == "global" and not on_disk else 1.5,
-    }
+    adam = 3.5 if clip_mode == "global" and not on_disk else 1.5
+    stretch = {"upload": 2, "network": 2, "download": 1.5, "adam": adam}
     need, lane = max((busy[name] * factor, name) for name, factor in stretch.items() if name in busy)
     start = f"compute is busy {busy['compute']:.0%} of the step"
     if need < 0.5 * busy["compute"] or busy[lane] < (1 - busy["compute"]) / 2:
@@ -64,7 +60,7 @@ class Report:
     def __init__(self, run: Run) -> None:
         settings = run.settings
         self._run = run
-        self._silent = run.engine.device.ranks.rank > 0
+        self._silent = run.machine.ranks.rank > 0
         self._recent: deque[tuple[float, int, float]] = deque(maxlen=20)  # seconds, tokens and FLOP of the last steps
         self._steps = 0
         self._wandb = None
@@ -75,7 +71,7 @@ class Report:
         )
         if not self._silent:
             self._wandb = self._start_wandb() if settings.wandb_log else None
-            self._log = self._open_log()
+            self._log = Log(run)
         if run.resumed and settings.eval_only:
             say(f"evaluating {run.out.latest} at step {run.progress.iter}")
         elif run.resumed:
@@ -83,27 +79,15 @@ class Report:
             say(f"resuming from {run.out.latest} at step {run.progress.iter}{nothing_left}")
         self._step_ended = time.perf_counter()
 
-    def _open_log(self) -> Log:
-        run = self._run
-        if run.settings.eval_only:  # a run's log holds only the run
-            return Log(run.out.path, "evaluations.jsonl" if run.out.has_a_run() else "log.jsonl")
-        log = Log(run.out.path)
-        if run.resumed:
-            log.rewind(run.progress)
-        else:
-            log.begin(replaced_run=run.out.run_id())
-        return log
-
     def _start_wandb(self) -> Any:
         import wandb
 
         settings = self._run.settings
         try:
-            run_id = self._run.progress.wandb_id
             run = wandb.init(
                 project=settings.wandb_project,
                 name=settings.wandb_run_name,
-                id=run_id,
+                id=self._run.progress.wandb_id,
                 resume="allow",
                 dir=settings.out_dir,
                 config=asdict(settings),
@@ -152,15 +136,13 @@ class Report:
         self._step_ended += time.perf_counter() - started
 
     def evaluation(self, val_loss: float, **more: float) -> None:
-        settings = self._run.settings
-        of_what = (
-            {"init_from": settings.init_from, "dataset": settings.dataset}
-            if settings.eval_only and self._run.out.has_a_run()
-            else {}
-        )
-        self.record(iter=self._run.progress.iter, val_loss=val_loss, **more, **of_what)
+        run = self._run
+        of_what = {}
+        if run.settings.eval_only and run.out.has_a_run():
+            of_what = {"init_from": run.settings.init_from, "dataset": run.settings.dataset}
+        self.record(iter=run.progress.iter, val_loss=val_loss, **more, **of_what)
         others = "".join(f", {name} {value:.4f}" for name, value in more.items())
-        say(f"step {self._run.progress.iter}: validation loss {val_loss:.4f}{others}")
+        say(f"step {run.progress.iter}: validation loss {val_loss:.4f}{others}")
 
     def step(self, flops: float, **row: Any) -> None:
         settings = self._run.settings

@@ -25,7 +25,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Saver:
-    """The loop tells it of every step and evaluation. All ranks come to the same decisions."""
+    """The loop tells the saver of every step and evaluation. All ranks come to the same decisions."""
 
     def __init__(self, run: Run, report: Report) -> None:
         self.stopped_by = 0  # the signal that ends the run early
@@ -85,7 +85,7 @@ class Saver:
         """Whether any rank has been asked to stop."""
         unread = reader_left() and self._run.progress.iter > self._first_step
         asked = max(self._signals, default=signal.SIGPIPE if unread else 0)
-        self.stopped_by = max(self._run.engine.device.ranks.agree(int(asked)))
+        self.stopped_by = max(self._run.machine.ranks.agree(int(asked)))
         return bool(self.stopped_by)
 
     def save_if_due(self) -> bool:
@@ -93,7 +93,7 @@ class Saver:
         run = self._run
         ending = run.finished or self.stopping()
         overdue = 0 < run.settings.save_minutes * 60 <= time.monotonic() - self._saved_at
-        overdue, vanished = run.engine.device.ranks.agree((overdue, run.out.vanished()))[0]
+        overdue, vanished = run.machine.ranks.agree((overdue, run.out.vanished()))[0]
         if vanished:
             self._make_out_dir_anew()
         unsaved = run.progress.iter != self._saved_step
@@ -109,16 +109,19 @@ class Saver:
 
     def _save(self, ending: bool) -> None:
         run = self._run
+        failure = None
         try:
             self._save_if_healthy(ending)
         except NotFinite as error:
-            self._fail(self._diverged(str(error)), ending)
+            failure = self._diverged(str(error))
         except OSError as error:
-            if run.engine.device.ranks.agree(run.out.vanished())[0] and self._make_out_dir_anew():
+            if run.machine.ranks.agree(run.out.vanished())[0] and self._make_out_dir_anew():
                 return self._save(ending)
-            self._fail(
-                f"step {run.progress.iter} could not be saved ({error}); any earlier checkpoint is whole", ending
-            )
+            failure = f"step {run.progress.iter} could not be saved ({error}); any earlier checkpoint is whole"
+        if failure and ending:
+            raise Refusal(failure)
+        if failure:
+            warn(failure)
         self._best = False
 
     def _is_healthy(self, ending: bool) -> bool:
@@ -147,11 +150,6 @@ class Saver:
     def _diverged(self, fault: str) -> str:
         return f"the run has diverged, so step {self._run.progress.iter} is no checkpoint: {fault}. {self._way_back()}"
 
-    def _fail(self, message: str, ending: bool) -> None:
-        if ending:
-            raise Refusal(message) from None
-        warn(message)
-
     def _way_back(self) -> str:
         out = self._run.out
         manifest = manifest_of(out.latest)
@@ -168,7 +166,7 @@ class Saver:
         was = out.path
         try:
             out.make_anew()
-            self._run.engine.device.ranks.together(self._report.move_log)
+            self._run.machine.ranks.together(self._report.move_log)
         except (Refusal, OSError) as error:
             warn(f"out_dir {was} has vanished, and cannot be made anew: {error}")
             return False
