@@ -137,7 +137,7 @@ class Settings:
 
     @property
     def examples(self) -> int:
-        """How many a step takes, if they are of full length."""
+        """How many examples a step takes, if they are of full length."""
         if self.step_tokens:
             return max(1, self.step_tokens // (self.block_size * (2 if self.pairs else 1)))
         return self.batch_size * self.gradient_accumulation_steps

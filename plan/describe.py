@@ -83,8 +83,8 @@ def _frozen(plan: Plan) -> str:
 
 
 def _step_rows(plan: Plan) -> dict[str, str]:
-    work, placement = plan.work, plan.placement
-    blocks = len(plan.sizes.blocks)
+    work, placement, sizes = plan.work, plan.placement, plan.sizes
+    blocks = len(sizes.blocks)
     shape = f"{work.micro_batches} x {work.batch_size} x {work.block_size}"
     if work.lengths is not None:
         shape = f"conversations of {work.lengths.mean():,.0f} tokens on average"
@@ -92,10 +92,8 @@ def _step_rows(plan: Plan) -> dict[str, str]:
         "step": f"{work.typical_tokens:,} tokens ({shape}); at most {most_tokens(work, plan.machine):,} would fit",
         "keep": f"{placement.keep} of {blocks} blocks keep their activations, and are not recomputed",
     }
-    if placement.chunk < plan.sizes.largest_chunk:
-        rows["head"] = (
-            f"takes {placement.chunk:,} tokens at a time, and not {plan.sizes.largest_chunk:,}, so that it fits"
-        )
+    if placement.chunk < sizes.largest_chunk:
+        rows["head"] = f"takes {placement.chunk:,} tokens at a time, and not {sizes.largest_chunk:,}, so that it fits"
     if placement.spill:
         rows["spill"] = f"the inputs of the first {placement.spill} of {blocks} blocks wait for backward on the host"
     return rows

@@ -16,7 +16,7 @@ class Machine(NamedTuple):
     host_free: int  # bytes, for all the ranks on this host
     device_free: int | None = None  # bytes, for one rank; None if the device has no memory of its own
     unified_memory: bool = True  # what the device holds takes host memory, as on the CPU and the DGX Spark
-    card: Card | None = None  # it gives the rates for predictions
+    card: Card | None = None  # the GPU's rates, for predictions
 
 
 def this_machine(device: str, ranks: Ranks) -> Machine:

@@ -158,7 +158,7 @@ class Plan(NamedTuple):
         return self.sizes.work
 
     def lacks(self) -> dict[str, int]:
-        """Returns the bytes that are missing on the host and on the device. It is empty if the plan fits."""
+        """Returns the bytes that are missing on the host and on the device, so nothing if the plan fits."""
         short = {"host": sum(self.host) - self.machine.host_free}
         if self.machine.device_free is not None:
             short["device"] = sum(self.device) - self.machine.device_free
@@ -232,7 +232,7 @@ def _gradient_sums(sizes: Sizes) -> int:
 
 
 def _side_tensors(sizes: Sizes) -> int:
-    """They stay for the whole step. Those that a unit gives have a gradient in fp32."""
+    """Side tensors stay for the whole step. Those that a unit gives have a gradient in fp32."""
     work = sizes.work
     tokens = sizes.micro_batches * sizes.load.tokens
     given = {name: side for unit in work.units for name, side in unit.gives.items()}
@@ -258,6 +258,5 @@ def _on_host(sizes: Sizes, machine: Machine, placement: Placement, device: int) 
         compute=ranks * device if machine.unified_memory else 0,
     )
     model_check = max(0, ranks * sizes.verification_bytes - sum(host))
-    return host._replace(
-        model_check=model_check, reserve=ranks * (4 * 10**9 if work.on_gpu else 5 * 10**8 + device // 4)
-    )
+    runtime = 4 * 10**9 if work.on_gpu else 5 * 10**8 + device // 4
+    return host._replace(model_check=model_check, reserve=ranks * runtime)

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from common.cards import CARDS, Card, Rates
+from common.cards import CARDS, Card
 from engine import batch
 from engine.device import Span
-from layers.costs import Costs, Load
+from layers.costs import Load
 from layers.kernels import CUDNN_FROM_LENGTH
 from layers.measure import costs_of
 from layers.unit import Unit, size
@@ -17,7 +17,7 @@ from plan.schedule import Schedule
 ADAM_BYTES = 26  # of host memory traffic for each parameter
 _DISK_BYTES = 20  # read and written for each parameter whose state is on disk
 _SUM_BYTES = 8  # an fp32 sum is read and written in every call of backward
-_UNFUSED_BYTES = 4  # and so is the gradient, if it comes from a kept graph or from a grouped GEMM
+_UNFUSED_BYTES = 4  # the gradient is written and read too, if it comes from a kept graph or from a grouped GEMM
 _LAUNCH_SECONDS = 5e-6  # for a kernel that is too small to fill the GPU
 _ATTENTION_BACKWARD = 3.1  # times its forward: 2.5 times the FLOP, at four fifths of the speed
 _HALF_SPEED_LENGTH = {"flash": 256, "cudnn": 900}  # at this sequence length, a kernel reaches half its speed
@@ -50,7 +50,7 @@ class JobSeconds:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         card = plan.machine.card or CARDS["H100"]
-        self._rates: Rates = card.rates
+        self._rates = card.rates
         shapes = _micro_batch_shapes(plan)
         self._attention_speed = _attention_speed(card, shapes, plan.work.variable_length)
         self._load, micro_batches = _typical_load(plan, shapes)
@@ -58,15 +58,14 @@ class JobSeconds:
         self._costs = costs_of(plan.work.units, self._load)
         self._uploads = plan.sizes.uploads(plan.placement.resident)
         head = self._costs[-1]
-        self.head_forward = (
-            head.matmul_flop / card.rates.tflops / 1e3 + head.forward_traffic / card.rates.device_gbs
-        ) / 1e9
+        nanoseconds = head.matmul_flop / card.rates.tflops / 1e3 + head.forward_traffic / card.rates.device_gbs
+        self.head_forward = nanoseconds / 1e9
 
     def __call__(self, job: str, i: int) -> float:
         plan, rates = self._plan, self._rates
         unit = plan.work.units[i]
         if job in ("forward", "backward"):
-            once = self._forward(unit, self._costs[i]) if job == "forward" else self._backward(unit, self._costs[i], i)
+            once = self._forward(i) if job == "forward" else self._backward(i)
             return _decoding_bytes(unit) / rates.device_gbs / 1e9 + once * self.micro_batches
         if job == "update":  # the ranks on one host share its memory
             disk = _DISK_BYTES / rates.disk_gbs if unit.name in plan.sizes.on_disk else 0
@@ -76,17 +75,17 @@ class JobSeconds:
         moved = self._uploads[unit.name] if job == "weights" else 2 * size(unit.trained)
         return moved / plan.machine.ranks.size / rates.link_gbs / 1e9
 
-    def _forward(self, unit: Unit, costs: Costs) -> float:
+    def _forward(self, i: int) -> float:
+        costs = self._costs[i]
         gemm_flop = costs.matmul_flop + costs.expert_flop
-        return self._compute(
-            unit, costs, gemm_flop, costs.attention_flop, costs.forward_traffic, costs.forward_launches
-        )
+        return self._compute(i, gemm_flop, costs.attention_flop, costs.forward_traffic, costs.forward_launches)
 
-    def _backward(self, unit: Unit, costs: Costs, i: int) -> float:
+    def _backward(self, i: int) -> float:
         work, placement = self._plan.work, self._plan.placement
+        unit, costs = work.units[i], self._costs[i]
         if unit.role == "head":
             sums = math.ceil(self._load.tokens / placement.chunk) * _SUM_BYTES * size(unit.trained)
-            both_ways = self._compute(unit, costs, costs.model_flop, 0, costs.backward_traffic + sums, 0)
+            both_ways = self._compute(i, costs.model_flop, 0, costs.backward_traffic + sums, 0)
             return both_ways + self.head_forward if work.weighted_loss else both_ways
         forward_flop = costs.matmul_flop + costs.expert_flop
         gemm_flop = 2 * forward_flop + costs.repeated_flop - costs.skipped_flop
@@ -97,12 +96,11 @@ class JobSeconds:
             attention_flop += 0 if placement.cache_attention and costs.cached_attention else costs.attention_flop
         unfused = _UNFUSED_BYTES * (kept + bool(costs.expert_flop))
         traffic = costs.backward_traffic + (_SUM_BYTES + unfused) * size(unit.trained)
-        return self._compute(unit, costs, gemm_flop, attention_flop, traffic, costs.backward_launches)
+        return self._compute(i, gemm_flop, attention_flop, traffic, costs.backward_launches)
 
-    def _compute(
-        self, unit: Unit, costs: Costs, gemm_flop: float, attention_flop: float, traffic: float, launches: int
-    ) -> float:
+    def _compute(self, i: int, gemm_flop: float, attention_flop: float, traffic: float, launches: int) -> float:
         """`gemm_flop` are of matmuls and grouped GEMMs, in the proportion that forward has them."""
+        unit, costs = self._plan.work.units[i], self._costs[i]
         rates = self._rates
         passes = gemm_flop / (costs.matmul_flop + costs.expert_flop or 1)
         dense = (passes * costs.matmul_flop + attention_flop / self._attention_speed) / rates.tflops / 1e12

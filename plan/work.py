@@ -47,7 +47,7 @@ class Work:
     eval_batches: int = 1
     pairs: bool = False
     variable_length: bool = False  # the data holds conversations
-    lengths: np.ndarray | None = None  # of those, if the data exists yet
+    lengths: np.ndarray | None = None  # of the conversations, if the data exists yet
 
     trains: bool = False
     clip: Clip = Clip()
@@ -65,6 +65,7 @@ class Work:
             packed = frozenset(item for item in packed if item[0] in self.frozen and not settings.save)
         data_sets = (settings.dataset, *listed(settings.more_val))
         shared_ids = self.distillation.shared_ids if self.distillation else self.model.vocab_size
+        distillation = Distillation(shared_ids, min(settings.teacher_top_k, shared_ids))
         return replace(
             self,
             lora=self.lora or settings.lora,
@@ -87,9 +88,7 @@ class Work:
             state_dir=settings.state_dir,
             state_ram_gb=settings.state_ram_gb,
             weighted_loss=bool(OBJECTIVES[settings.objective].function),
-            distillation=Distillation(shared_ids, min(settings.teacher_top_k, shared_ids))
-            if settings.teacher
-            else None,
+            distillation=distillation if settings.teacher else None,
         )
 
     @property
@@ -98,7 +97,7 @@ class Work:
 
     @property
     def sequences(self) -> int:
-        """How many a step takes, if they are of full length."""
+        """How many sequences a step takes, if they are of full length."""
         return max(1, self.step_tokens // self.block_size) if self.step_tokens else self.batch_size * self.accumulation
 
     @property
@@ -107,7 +106,7 @@ class Work:
 
     @property
     def typical_tokens(self) -> int:
-        """How many a step has, without padding."""
+        """How many tokens a step has, without padding."""
         if self.lengths is None:
             return self.sequences * self.block_size
         return self.step_tokens or int(self.sequences * self.lengths.mean())

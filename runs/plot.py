@@ -24,9 +24,10 @@ class _Options:
 
 
 def _curves(out_dir: Path) -> _Curves:
-    path, curves = out_dir / "log.jsonl", defaultdict[str, dict[int, float]](dict)
+    path = out_dir / "log.jsonl"
     if not path.is_file():
         raise Refusal(f"there is no {path}; name a run's out_dir")
+    curves: _Curves = defaultdict(dict)
     for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # a line may be torn
             row = json.loads(line)

@@ -103,13 +103,12 @@ def _check_source(settings: Settings, checkpoint: Folder) -> None:
         raise Refusal(f"{checkpoint.name} is a run that began with init_from={began}, not {init_from}; {_WAY_OUT}")
     if not (then and now):  # it is from scratch or from the hub, so there is no content to compare
         return
-    is_its_own_link = manifest and now["run"] == manifest.run  # it began with out/best, and has moved that link
-    its_run_went_on = then["run"] and then["run"] == now["run"]  # it began with other/latest, and other saved again
-    keeps_its_own_base = then["run"] and checkpoint.adapter  # an adapter holds the checkpoint that it began with
-    changed = f"{init_from} has changed since the run in {settings.out_dir} began with it"
-    if is_its_own_link:
+    if manifest and now["run"] == manifest.run:  # the run began with its own out/best, and has moved that link
         return
-    if not (its_run_went_on or keeps_its_own_base):
+    source_went_on = then["run"] and then["run"] == now["run"]  # the run began with other/latest, and other saved again
+    holds_the_base = then["run"] and checkpoint.adapter  # an adapter holds the checkpoint that it began with
+    changed = f"{init_from} has changed since the run in {settings.out_dir} began with it"
+    if not (source_went_on or holds_the_base):
         raise Refusal(f"{changed}; {_WAY_OUT}")
     warn(f"{changed}, as another run saves there. This run continues from its own checkpoint")
 

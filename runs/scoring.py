@@ -136,8 +136,8 @@ def _plan(source: Source, folder: Folder | None, machine: Machine) -> tuple[Plan
         work = replace(work, lora=folder.adapter.config if folder.adapter else None, frozen=frozenset(), packed=packed)
     steps = max(1, (_PASS_ON_GPU if work.on_gpu else _PASS_ON_CPU) // work.typical_tokens)
     while True:
-        several = replace(work, accumulation=steps * work.accumulation)
-        several = replace(several, step_tokens=work.step_tokens and steps * work.step_tokens)
+        step_tokens = work.step_tokens and steps * work.step_tokens
+        several = replace(work, accumulation=steps * work.accumulation, step_tokens=step_tokens)
         plan = fit(replace(several, eval_batches=2 * several.micro_batches), machine)
         if not plan.lacks():
             return plan, steps

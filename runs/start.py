@@ -38,7 +38,7 @@ def open_run(settings: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
     """Yields None after a dry run. `given` has the settings that the command gave."""
     ranks = Ranks()
     with contextlib.ExitStack() as stack:
-        reading = stack.enter_context(contextlib.ExitStack())  # it keeps the source's files from being removed
+        reading = stack.enter_context(contextlib.ExitStack())  # this keeps the source's files from being removed
         source, plan = _decide(settings, given, ranks, reading)  # a command that is refused here leaves no trace
         if settings.dry_run:
             yield None
