@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -65,8 +64,8 @@ class Run:
 
     def evaluate(self, data: Split, first: int, n: int, seed: int) -> dict[str, float]:
         """Goes by the objective, or by cross-entropy if that needs pairs and the data has none. There is no dropout."""
-        work, engine = self._without_dropout, self.engine
-        ranks = engine.device.ranks
+        work = self.work.without_dropout()
+        engine, ranks = self.engine, self.machine.ranks
         at_once = self.settings.examples * min(2, work.model.n_layer)  # a pass saves no inputs, so it has room for more
         function = OBJECTIVES[self.settings.objective].function if data.pairs == work.pairs else None
         seen = Sequences([], work.block_size)
@@ -84,10 +83,6 @@ class Run:
             return {"loss": total / seen.targets}
         loss, figures = function(Tokens(_table(losses), *_trained_and_reference(data, seen)), self.settings)
         return {name: float(value) for name, value in ({"loss": loss} | figures).items()}
-
-    @cached_property
-    def _without_dropout(self) -> Work:
-        return self.work.without_dropout()
 
 
 def micro_batches(work: Work, ranks: Ranks, data: Split, sequences: Sequences) -> list[Batch]:
