@@ -53,10 +53,10 @@ class TwoRanks(Ranks):
         self.size = 2
 
     def gather(self, flat):
-        flat.chunk(2)[1].copy_(self.share(flat))
+        flat.chunk(2)[1].copy_(self.shard(flat))
 
     def reduce(self, flat):
-        return self.share(flat).add_(flat.chunk(2)[1])
+        return self.shard(flat).add_(flat.chunk(2)[1])
 
     def add_up(self, values):
         values.mul_(2)

@@ -12,20 +12,20 @@ from helpers import ADAMW, TINY, assert_near, assert_same, batches_of, engine_of
 from torch.utils.flop_counter import FlopCounterMode
 
 import cpu_adam
-import model
 from benchmarks.gradcheck import streamed_gradients
 from benchmarks.reference import Resident, tensors
+from engine.batch import Batch
 from engine.device import Device
 from engine.disk import Scratch
 from engine.runner import Runner
-from stream import Batch
+from layers.architecture import RunOptions
 
-MODELS = {
-    "plain": TINY,
-    "tied": replace(TINY, tie_embeddings=True),
-    "dropout": replace(TINY, dropout=0.2),
-    "biases and qk norm": replace(TINY, biases=("q_proj", "v_proj", "down_proj"), qk_norm=True),
-    "tiles and dropout": replace(TINY, tile=6, dropout=0.2),
+MODELS = {  # as their units
+    "plain": TINY.units(),
+    "tied": replace(TINY, tie_embeddings=True).units(),
+    "dropout": replace(TINY, dropout=0.2).units(),
+    "biases and qk norm": replace(TINY, biases=("q_proj", "v_proj", "down_proj"), qk_norm=True).units(),
+    "tiles and dropout": replace(TINY, dropout=0.2).units(RunOptions(tile=6)),
 }
 
 
@@ -76,9 +76,9 @@ def test_bfloat16_equals_mixed_precision(name):
 @pytest.mark.parametrize("tile", [0, 2])
 def test_sums_over_tokens_chunks_and_tiles_are_fp32(tile):
     """In bf16, 512 equal terms add up to 256 of them."""
-    c, grads = replace(TINY, n_layer=1, tile=tile), []
+    c, grads = replace(TINY, n_layer=1), []
     for n in (2, 1024):
-        with engine_of(c, Device(dtype=torch.bfloat16), chunk=2) as engine:
+        with engine_of(c, Device(dtype=torch.bfloat16), chunk=2, tile=tile) as engine:
             batch = Batch(torch.ones(1, n).long(), torch.zeros(1, n).long())
             grads.append(streamed_gradients(engine, [batch], n)[1])
     kept = [name for name in grads[0] if "q_proj" not in name and "k_proj" not in name]  # theirs are zero
@@ -101,15 +101,15 @@ def test_tiles_replay_their_dropout_masks(monkeypatch):
 
 
 def test_tiles_change_gradients_by_rounding_at_most():
-    with engine_of(replace(TINY, tile=4, qk_norm=True)) as engine:
-        check_gradients(engine, *batches_of(0), units=model.units(replace(TINY, qk_norm=True)))
+    with engine_of(replace(TINY, qk_norm=True), tile=4) as engine:
+        check_gradients(engine, *batches_of(0), units=replace(TINY, qk_norm=True).units())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("variant", ["spill 1", "spill 3", "disk"])
 def test_spilling_and_state_on_disk_change_no_bit(variant, dtype, monkeypatch):
     for module in ("disk", "state"):
-        monkeypatch.setattr(f"{module}.WINDOW", 384)
+        monkeypatch.setattr(f"engine.{module}.WINDOW", 384)
     results = []
     with contextlib.closing(Scratch(Path("scratch"), 0)) as scratch:
         changed = dict(scratch=scratch) if variant == "disk" else dict(spill=int(variant[-1]), spill_size=640)
@@ -154,15 +154,15 @@ def test_the_running_clip_catches_a_spike_within_the_step():
 
 
 def with_template(index, wrap, c=TINY):
-    units = model.units(c)
+    units = c.units()
     units[index] = replace(units[index], template=lambda w, *xs, inner=units[index].template: wrap(inner, w, *xs))
     return units
 
 
-def poison_gradient(inner, w, x):
+def poison_gradient(inner, w, x, notes):
     if x.requires_grad:
         w["mlp.up_proj.weight"].register_hook(lambda grad: grad * math.inf)
-    return inner(w, x)
+    return inner(w, x, notes)
 
 
 @pytest.mark.parametrize("clip_mode", ["global", "running"])
@@ -172,19 +172,19 @@ def test_nothing_non_finite_reaches_the_state(clip_mode, what):
         with_template(2, poison_gradient) if what == "gradient" else with_template(-1, lambda f, *a: f(*a) + math.inf)
     )
     with engine_of(units, grad_clip=1.0, clip_mode=clip_mode) as engine:
-        before, shares = everything(engine.states), dict(engine.shares)
+        before, shares = everything(engine.states), dict(engine.gradients.shares)
         assert not math.isfinite(engine.step(*batches_of(0), ADAMW).grad_norm)
         engine.drain()
         updated = ["block2", "head"] if (clip_mode, what) == ("running", "gradient") else []
         assert [name for name, state in engine.states.items() if state.step] == updated
         after = everything(engine.states)
         changed = {name for name in after if not torch.equal(before[name], after[name])}
-        assert all(t.isfinite().all() for t in after.values()) and engine.shares == shares
+        assert all(t.isfinite().all() for t in after.values()) and engine.gradients.shares == shares
         assert changed == {n for n in after if updated and n.startswith(("model.layers.2", "lm_head", "model.norm"))}
 
 
 def test_a_template_may_ignore_a_weight():
-    units = with_template(2, lambda _, w, x: x * w["post_attention_layernorm.weight"])
+    units = with_template(2, lambda _, w, x, notes: x * w["post_attention_layernorm.weight"])
     with engine_of(units) as engine:
         check_gradients(engine, *batches_of(0))
 
@@ -211,7 +211,7 @@ def test_evaluation_equals_the_resident_loss():
         assert engine.loss(batches) / n == pytest.approx(expected, rel=1e-6)
 
 
-def test_recompute_skips_the_last_product():
+def test_recompute_skips_the_last_matmul():
     with engine_of() as engine:
         batches, n = batches_of(0, [(2, 8)])
         engine.step(batches, n, ADAMW)
@@ -222,9 +222,9 @@ def test_recompute_skips_the_last_product():
     assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 16 * per_token
 
 
-def test_a_last_product_that_backward_needs_is_not_skipped():
-    def by_length(inner, w, x):  # only the later micro-batches need the last product's output
-        return inner(w, x) if x.size(1) == 9 else F.gelu(inner(w, x))
+def test_a_last_matmul_that_backward_needs_is_not_skipped():
+    def by_length(inner, w, x, notes):  # only the later micro-batches need the last matmul's output
+        return inner(w, x, notes) if x.size(1) == 9 else F.gelu(inner(w, x, notes))
 
     with engine_of(with_template(2, by_length)) as engine:
         check_gradients(engine, *batches_of(0))
@@ -236,7 +236,7 @@ def test_compiled_gradients_are_right_with_dropout_and_one_graph_serves_every_la
 
     torch._dynamo.reset()
     counters.clear()
-    with engine_of(replace(TINY, dropout=0.2), runner=Runner(compile=True, ragged=True), keep=1) as engine:
+    with engine_of(replace(TINY, dropout=0.2), runner=Runner(compile=True, dynamic_shapes=True), keep=1) as engine:
         for seed, shapes in enumerate([((2, 9), (3, 5)), ((4, 11), (5, 3)), ((3, 3), (2, 16))]):
             check_gradients(engine, *batches_of(seed, shapes), tolerance=1e-5)
             assert counters["stats"]["unique_graphs"] == 4  # a block's forward and backward, a kept one, and the head

@@ -9,13 +9,12 @@ import pytest
 import torch
 from helpers import ROOT, SMALL, TINY, assert_near, assert_same, finish, flags, log, run, saved, start, wait_for_steps
 
-import model
 from common.errors import Refusal
 from configure.settings import Settings
 from engine import state
 from engine.device import Device
 from engine.ranks import Ranks
-from plan.fit import Planner
+from plan.machine import machine_for
 
 CHATS = ROOT / "tests/stored/format1/data"  # conversations of uneven length, with uneven masks
 RUN = dict(gradient_accumulation_steps=3, dropout=0.1, grad_clip=0.2, block_size=96, vocab_size=257, threads=1)
@@ -60,16 +59,16 @@ def test_damage_is_found_whatever_the_ranks_that_saved_and_that_resume():
         torchrun(3, **RUN)
 
 
-def test_each_rank_holds_its_share(monkeypatch):
+def test_each_rank_holds_its_shard(monkeypatch):
     def weights(rank, size):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", str(size))
-        state.initialise(states := state.allocate(model.units(TINY), Device(ranks=Ranks())), 0)
+        state.initialise(states := state.allocate(TINY.units(), Device(ranks=Ranks())), 0)
         return states["block0"].weight
 
-    whole, shares = weights(0, 1), [weights(rank, 3) for rank in range(3)]
-    assert all(len(share) - state.ALIGN < len(whole) / 3 <= len(share) for share in shares)
-    assert_same(torch.cat(shares)[: len(whole)], whole)
+    whole, shards = weights(0, 1), [weights(rank, 3) for rank in range(3)]
+    assert all(len(shard) - state.ALIGN < len(whole) / 3 <= len(shard) for shard in shards)
+    assert_same(torch.cat(shards)[: len(whole)], whole)
 
 
 @pytest.mark.slow
@@ -93,4 +92,4 @@ def test_a_killed_rank_ends_the_job_and_the_checkpoint_stays_whole():
 def test_ranks_may_not_share_a_gpu(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with pytest.raises(Refusal, match="would put 2 ranks on one GPU"):
-        Planner(Settings(device="cuda:0"), Ranks())
+        machine_for(Settings(device="cuda:0"), Ranks())

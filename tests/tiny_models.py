@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import gradcheck
+from benchmarks.options import plan_for
 from common.errors import Refusal
 from configure import settings
-from engine.device import Device
-from runs.start import find_origin, open_engine, plan_run
-from stream import Batch
+from engine.batch import Batch
+from runs.build import fill_weights, open_engine
 
 _TINY = {  # a value, and the keys that get it where a config has them
     128: """vocab_size vocab_size_per_layer_input max_position_embeddings n_positions original_max_position_embeddings
@@ -37,7 +37,7 @@ _TINY = {  # a value, and the keys that get it where a config has them
     0: "pad_token_id hidden_size_per_layer_input num_kv_shared_layers num_nextn_predict_layers",
 }
 _IF_UNSET = dict(num_experts_per_tok=2, n_routed_experts=8, n_shared_experts=1, head_dim=16, num_key_value_heads=2)
-_ROW = 24
+_LENGTH = 24
 
 
 def tiny(kind: str, **changes: Any) -> Any:
@@ -83,17 +83,17 @@ def _in_transformers(folder: str, tokens: torch.Tensor) -> tuple[float, float]:
 
 
 def _in_nanomega(folder: str, tokens: torch.Tensor) -> tuple[float, float]:
-    words = [f"--init_from={folder}", f"--block_size={_ROW}", "--batch_size=2", "--device=cpu", "--recompute=all"]
-    s, _ = settings.read(words)
-    origin, device = find_origin(s, {}), Device()
-    with open_engine(s, origin, plan_run(s, origin, device.ranks, show=False), device) as engine:
-        loss, gradients = gradcheck.streamed_gradients(engine, [Batch(tokens[:, :-1], tokens[:, 1:])], 2 * _ROW)
+    words = [f"--init_from={folder}", f"--block_size={_LENGTH}", "--batch_size=2", "--device=cpu", "--recompute=all"]
+    opened, plan = plan_for(settings.read(words)[0])
+    with open_engine(plan) as engine:
+        fill_weights(engine, opened)
+        loss, gradients = gradcheck.streamed_gradients(engine, [Batch(tokens[:, :-1], tokens[:, 1:])], 2 * _LENGTH)
     return loss, float(torch.stack([gradient.norm() for gradient in gradients.values()]).norm())
 
 
 def verdict(kind: str, **changes: Any) -> tuple[str, str]:
     """One of right, refused, WRONG and could not be built, with the reason."""
-    tokens = torch.randint(2, 100, (2, _ROW + 1), generator=torch.Generator().manual_seed(1))
+    tokens = torch.randint(2, 100, (2, _LENGTH + 1), generator=torch.Generator().manual_seed(1))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         try:
             tiny(kind, **changes).save_pretrained(folder)

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cpu_adam
-import model
-from configure.settings import Settings
 from engine import state
-from plan.fit import RESERVE, Plan
-from stream import Batch, Engine
+from engine.batch import Batch
+from engine.runner import Runner
+from plan.memory import Plan
+from stream import Engine
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -54,10 +54,11 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True)[0]
 
 
-def trace_step(s: Settings, c: model.GPT, plan: Plan, where: str = "meta") -> Peak:
+def trace_step(plan: Plan, where: str = "meta") -> Peak:
     """One real step. On "meta" no tensor has storage, so any size can be tried anywhere."""
-    device, units, peak = Serial(where, s.torch_dtype), model.units(c), Peak()
-    rows = torch.zeros(s.batch_size, s.block_size, dtype=torch.long)
+    work = plan.work
+    device, units, peak = Serial(where, work.dtype), work.units, Peak()
+    tokens = torch.zeros(work.batch_size, work.block_size, dtype=torch.long)
 
     def nowhere(n: int, dtype: torch.dtype) -> Tensor:
         peak.paused = True  # host memory is not the device's
@@ -71,10 +72,10 @@ def trace_step(s: Settings, c: model.GPT, plan: Plan, where: str = "meta") -> Pe
             stack.enter_context(mock.patch("engine.device.host_empty", nowhere))
         states = state.allocate(units, device)
         stack.enter_context(peak)
-        engine = Engine(units, states, device, grad_clip=s.grad_clip, clip_mode=s.clip_mode, **plan.for_engine())
-        engine.step([Batch(rows, rows)] * s.micro_batches, 1, cpu_adam.AdamW(0.0), update=lambda *_: None)
+        engine = Engine(units, states, device, Runner(), plan.placement, work.clip)
+        engine.step([Batch(tokens, tokens)] * work.micro_batches, 1, cpu_adam.AdamW(0.0), update=lambda *_: None)
     return peak
 
 
 def tensor_bytes(plan: Plan) -> int:
-    return sum(plan.device.values()) - plan.device[RESERVE]
+    return sum(plan.device) - plan.device.reserve
