@@ -1,8 +1,9 @@
 """Frozen tensors and adapters, against autograd and against peft."""
 
+import copy
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import peft
@@ -21,16 +22,22 @@ from test_ranks import torchrun
 from test_zoo import CHATS, make, reopen, stored
 
 import bench
-import model
 import sample
 import train
 from benchmarks.reference import Resident, tensors
+from checkpoint.folder import open_folder
+from checkpoint.load import load
 from common.errors import Refusal
 from data import loader, prepare
 from engine import state
 from engine.device import Device
+from engine.gradients import Clip
+from engine.placement import Placement
+from engine.ranks import Ranks
+from engine.runner import Runner
+from layers.architecture import RunOptions
 from layers.costs import Load
-from layers.lora import Tuning
+from layers.measure import costs_of
 from stream import Engine
 
 FROZEN = {
@@ -40,7 +47,7 @@ FROZEN = {
     "all below the last block": (replace(TINY, dropout=0.2), ("model.embed", "model.layers.0", "model.layers.1")),
     "all but the head": (TINY, ("model.",)),
     "tied, the table": (replace(TINY, tie_embeddings=True), ("model.embed",)),
-    "tied, all else": (replace(TINY, tie_embeddings=True, tile=6), ("model.layers", "model.norm")),
+    "tied, all else": (replace(TINY, tie_embeddings=True), ("model.layers", "model.norm")),
 }
 LORA = dict(init_from="source", lora_rank=4, lora_alpha=6, block_size=96, eval_iters=0, decay_lr=False)
 X = torch.randint(12, 256, (2, 16), generator=torch.Generator().manual_seed(0))
@@ -50,11 +57,12 @@ X = torch.randint(12, 256, (2, 16), generator=torch.Generator().manual_seed(0))
 @pytest.mark.parametrize("options", [dict(grad_clip=0.05, keep=1), dict(grad_clip=1e3, clip_mode="running")])
 @pytest.mark.every_other
 def test_freezing_equals_autograd(case, options):
-    c, starts = FROZEN[case]
-    frozen = frozenset(name for unit in model.units(c) for name in unit.named if name.startswith(starts))
-    with engine_of(replace(c, tuning=Tuning(frozen)), **options) as engine:
+    model, starts = FROZEN[case]
+    tile = 6 if case == "tied, all else" else 0
+    frozen = frozenset(name for unit in model.units() for name in unit.full_shapes if name.startswith(starts))
+    with engine_of(model, frozen=frozen, tile=tile, **options) as engine:
         before = tensors(engine.states)
-        resident = Resident(model.units(c), before, engine.device, options["grad_clip"])
+        resident = Resident(model.units(RunOptions(tile=tile)), before, engine.device, options["grad_clip"])
         for name in frozen:
             resident.weights[name].requires_grad_(False)
         for i in range(10):
@@ -68,10 +76,10 @@ def test_freezing_equals_autograd(case, options):
 
 
 def test_a_state_that_does_not_train_among_others_is_frozen():
-    units, device = model.units(TINY), Device()
+    units, device = TINY.units(), Device()
     states = state.allocate(units, device) | {"block1": state.HostState(units[2], device, train=False)}
     state.initialise(states, 0)
-    before, engine = tensors(states), Engine(units, states, device)
+    before, engine = tensors(states), Engine(units, states, device, Runner(), Placement(), Clip(0.0))
     engine.step(*batches_of(0), ADAMW)
     engine.drain()
     assert all(t.equal(before[name]) == ("layers.1." in name) for name, t in tensors(states).items())
@@ -203,6 +211,27 @@ def test_an_adapter_that_cannot_be_trusted_is_refused(fault, tokens):
             run(tokens, **attempt)
 
 
+@pytest.mark.parametrize("name", ["source", "out/latest"])
+def test_loading_changes_nothing_in_a_folder(name):
+    """The base carries a vision tower, and the adapter is merged into it."""
+
+    def described(folder):
+        values = {field.name: getattr(folder, field.name) for field in fields(folder)}
+        base = folder.adapters_base and described(folder.adapters_base)
+        return values | dict(stored_names=list(folder.stored_names), names=folder.names, adapters_base=base)
+
+    make_with_vision("qwen3_5")
+    run(CHATS, **LORA, max_iters=1)
+    folder = open_folder(name)
+    before, weights = copy.deepcopy(described(folder)), []
+    for _ in range(2):
+        states = state.allocate(folder.model.units(), Device())
+        load(folder, states, Ranks())
+        weights.append(tensors(states))
+        assert described(folder) == before
+    assert_same(*weights)
+
+
 def test_adapters_may_not_replace_their_base(tokens):
     run(tokens)
     with pytest.raises(Refusal, match="would replace their base"):
@@ -223,11 +252,10 @@ def test_with_adapters_large_models_fit_a_workstation(name, gpu, host):
 
 
 def test_frozen_weights_count_two_thirds_and_those_below_backward_one_third():
-    names = [name for unit in model.units(TINY)[:3] for name in unit.named]
+    names = [name for unit in TINY.units()[:3] for name in unit.full_shapes]
     block, head = 2 * 16 * 16 + 2 * 16 * 8 + 3 * 16 * 24, 16 * 37
     frozen = frozenset(name for name in names if "layers.1.input" not in name)
-    load = Load(1, 1)
-    costs = [unit.costs(load) for unit in model.units(replace(TINY, tuning=Tuning(frozen)))]
+    costs = costs_of(TINY.units(RunOptions(frozen=frozen)), Load(1, 1))
     assert sum(c.model_flop for c in costs) == (2 + 4 + 6) * block + 6 * head + (1 + 3 + 3) * 2 * 16
 
 

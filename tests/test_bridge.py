@@ -1,5 +1,6 @@
 """Models that go through the bridge, tiny and random in their published layout, against transformers."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -14,20 +15,22 @@ from helpers import ROOT, TEXT, assert_near, assert_same, batches_of, engine_of,
 from safetensors.torch import save_file
 from test_adapters import X
 from test_engine import check_gradients
-from test_pretrained import edit_config
+from test_pretrained import edit_config, our_logits
 from test_ranks import torchrun
 from test_zoo import CHATS, padded_step, reopen, stored
 
 import sample
 import train
 from benchmarks import gradcheck
-from checkpoint.folder import Folder
+from checkpoint.folder import open_folder
 from common.errors import Refusal
 from data import loader, prepare
 from engine import state
 from engine.runner import Runner
-from zoo.bridge import kernels as _bridge_kernels
-from zoo.bridge import model as _bridge
+from model import GPT, IGNORE
+from zoo import forks
+from zoo.bridge import kernels
+from zoo.bridge.model import Bridged
 
 LONGROPE = dict(rope_type="longrope", short_factor=[1.0] * 8, long_factor=[2.0] * 8, factor=2.0, rope_theta=1e4)
 FAMILIES = {
@@ -211,11 +214,11 @@ def test_what_is_not_right_is_refused_by_name(kind, changes, word, reason):
 @pytest.mark.parametrize("fault", ["window", "experts", "head"])
 def test_the_check_catches_a_planted_fault(fault, monkeypatch):
     make("mixtral", sliding_window=40)
-    attend, summed, logits = _bridge_kernels.attend, _bridge_kernels.Groups.summed, _bridge.Bridged.logits
+    attend, summed, logits = kernels.attend, kernels.Groups.summed, Bridged.logits
     planted = {
-        "window": (_bridge_kernels, "attend", lambda q, k, v, window, sinks: attend(q, k, v, window + 1, sinks)),
-        "experts": (_bridge_kernels.Groups, "summed", lambda groups, rows: 1.02 * summed(groups, rows)),
-        "head": (_bridge.Bridged, "logits", lambda c, w, x: 1.01 * logits(c, w, x)),
+        "window": (kernels, "attend", lambda q, k, v, window, sinks: attend(q, k, v, window + 1, sinks)),
+        "experts": (kernels.Groups, "summed", lambda groups, rows: 1.02 * summed(groups, rows)),
+        "head": (Bridged, "logits", lambda model, w, x: 1.01 * logits(model, w, x)),
     }
     monkeypatch.setattr(*planted[fault])
     with pytest.raises(Refusal, match={"window": "token 40 on", "experts": "layer 3", "head": "the head"}[fault]):
@@ -242,13 +245,58 @@ def test_bad_input_is_refused_with_its_cure(monkeypatch):
         with pytest.raises(Refusal, match=message):
             run(CHATS, **USUAL)
     assert not Path("ran").exists()
-    monkeypatch.setitem(sys.modules, "zoo._bridge_parts", None)
+    monkeypatch.setitem(sys.modules, "zoo.bridge.parts", None)
     with pytest.raises(Refusal, match="needs transformers 5"):
         run(CHATS, **USUAL)
 
 
+def test_router_loss_is_refused_even_with_experts():
+    make("mixtral")
+    with pytest.raises(Refusal, match="router_loss is not implemented for this model, only for a hand-written family"):
+        run(CHATS, **USUAL, router_loss=0.01)
+
+
+def test_a_term_that_a_fork_adds_to_the_loss_takes_effect(monkeypatch):
+    theirs, usual_loss = make("granite"), GPT.loss
+
+    def with_z_loss(self, w, x, targets, notes):
+        z = self.logits(w, x).logsumexp(-1) * (targets != IGNORE)
+        return usual_loss(self, w, x, targets, notes) + 0.1 * z.square().sum()
+
+    monkeypatch.setattr(GPT, "loss", with_z_loss)
+    (ours,) = run(CHATS, **USUAL, max_iters=1)
+    x, y = padded_step(0)
+    logits = theirs(input_ids=x.clamp(min=0), use_cache=False).logits[y != IGNORE]
+    loss = F.cross_entropy(logits, y[y != IGNORE]) + 0.1 * logits.logsumexp(-1).square().mean()
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+    assert (ours["loss"], ours["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=2e-5)
+
+
+def test_a_forks_loss_that_needs_more_than_logits_is_refused_by_name(monkeypatch):
+    make("granite")
+    usual_loss = GPT.loss
+    monkeypatch.setattr(GPT, "loss", lambda self, *args: usual_loss(self, *args) / self.n_head)
+    with pytest.raises(Refusal, match="GPT.loss uses self.n_head, which a model that goes through the bridge lacks"):
+        run(CHATS, **USUAL)
+
+
+def test_an_adapter_opens_whose_stored_fields_list_one_that_a_fork_added(monkeypatch):
+    make("gpt2")
+    run(CHATS, **USUAL, lora_rank=2, max_iters=1)
+    expected = our_logits("out/latest", X)
+    path = Path("out/latest/adapter_base.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"fields": {"softcap": 30.0}}))
+    with pytest.raises(Refusal, match="a fork whose model has the field softcap"):
+        open_folder("out/latest")
+    monkeypatch.setattr(forks, "_ADDED_NAMES", ["softcap"])
+    monkeypatch.setattr(forks, "chosen", lambda settings: {})  # the fork's setting is not given
+    assert open_folder("out/latest").model == open_folder("source").model
+    assert_same(our_logits("out/latest", X), expected)
+
+
 def test_the_bridge_names_no_family():
-    source = "".join(path.read_text().lower() for path in ROOT.glob("*/_bridge*.py"))
+    source = "".join(path.read_text().lower() for path in ROOT.glob("zoo/bridge/*.py"))
     assert source and not [kind for kind in ("gemma", "glm", "nemotron", "llama", "gpt2", "phi3") if kind in source]
 
 
@@ -256,7 +304,7 @@ def test_the_bridge_names_no_family():
 def test_compiled_gradients_are_right_kept_or_recomputed():
     torch._dynamo.reset()
     make("mixtral", num_hidden_layers=2)
-    with engine_of(Folder("source").shape, runner=Runner(compile=True), keep=1) as engine:
+    with engine_of(open_folder("source").model, runner=Runner(compile=True), keep=1) as engine:
         check_gradients(engine, *batches_of(0, [(2, 20)]), tolerance=2e-5)
 
 

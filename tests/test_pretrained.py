@@ -14,14 +14,13 @@ from safetensors.torch import load_file, save_file
 
 import sample
 import train
-from checkpoint import folder as checkpoint
+from benchmarks.options import plan_for
 from common import hub
 from common.errors import Refusal
-from configure.settings import Settings, follow_device
+from configure.settings import Settings, complete
 from data import loader, prepare
-from engine.device import Device
-from engine.ranks import Ranks
-from runs.start import Origin, open_engine, plan_run
+from engine.batch import Batch
+from runs.build import fill_weights, open_engine
 
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=500.0)
 YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64, rope_theta=500.0)
@@ -66,11 +65,11 @@ def reopen(folder):
 
 
 def our_logits(folder, x):
-    s, folder = follow_device(Settings(eval_only=True, device="cpu")), checkpoint.Folder(str(folder))
-    origin = Origin(folder.shape, folder)
-    with open_engine(s, origin, plan_run(s, origin, Ranks(), show=False), Device()) as engine:
-        w, (hidden,) = engine.forward([x])
-        return folder.shape.logits(w, hidden)
+    folder, plan = plan_for(complete(Settings(init_from=str(folder), eval_only=True, device="cpu")))
+    with open_engine(plan, threads=1) as engine:
+        fill_weights(engine, folder)
+        w, (batch,) = engine.forward([Batch(x, x)], engine.units)
+        return folder.model.logits(w, batch.x)
 
 
 def assert_same_logits(folder, theirs, atol=5e-6):
@@ -246,9 +245,9 @@ def test_the_real_smollm2(smollm, capsys):
     train.main(
         ["configure/finetune.py", *flags(dataset="text", block_size=32, batch_size=2, max_iters=3, device="cpu")]
     )
-    rows = torch.from_numpy(np.fromfile("text/val.bin", np.uint16).astype(np.int64)).unfold(0, 33, 32)
+    sequences = torch.from_numpy(np.fromfile("text/val.bin", np.uint16).astype(np.int64)).unfold(0, 33, 32)
     before, after = log("out-finetune", "val_loss")
-    assert len(rows) % 2 and before == pytest.approx(theirs(rows, labels=rows).loss.item(), abs=1e-4)
+    assert len(sequences) % 2 and before == pytest.approx(theirs(sequences, labels=sequences).loss.item(), abs=1e-4)
     assert after < before - 0.1
     assert_same_logits("out-finetune/latest", reopen("out-finetune/latest"), atol=5e-4)
     assert Path("out-finetune/latest/tokenizer.json").exists()

@@ -24,19 +24,20 @@ import model
 import sample
 import train
 from benchmarks import gradcheck
-from checkpoint import folder as checkpoint
+from benchmarks.options import plan_for
+from checkpoint.folder import open_folder
 from common.errors import Refusal
 from configure import settings
 from data import loader
-from engine.ranks import Ranks
 from engine.runner import Runner
 from layers.attention import attend
+from layers.costs import Load
 from layers.grouped import Groups
-from plan.fit import Planner
-from runs.start import find_origin, plan_run
+from layers.measure import costs_of
+from layers.notes import Notes
 from zoo import families
 
-CHATS = ROOT / "tests/stored/format1/data"  # conversations of 40 to 90 tokens, so rows are padded
+CHATS = ROOT / "tests/stored/format1/data"  # conversations of 40 to 90 tokens, so sequences are padded
 SIZES = dict(vocab_size=264, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4)
 SIZES |= dict(num_key_value_heads=2, head_dim=8, pad_token_id=None, bos_token_id=None, eos_token_id=None)
 # In a tiny random model the delta net's gated norm amplifies rounding, unless its epsilon is large.
@@ -103,8 +104,8 @@ def settings_for(variant):
 
 def padded_step(i):
     split = loader.Dataset(str(CHATS)).split("train", 96, 264)
-    rows = [[torch.tensor(t) for t in row] for row in split.take(3 * i, 3, 1337).rows]
-    return (torch.nn.utils.rnn.pad_sequence(ts, True, pad) for ts, pad in zip(zip(*rows), (-1, model.IGNORE)))
+    sequences = [[torch.tensor(t) for t in sequence] for sequence in split.take(3 * i, 3, 1337).items]
+    return (torch.nn.utils.rnn.pad_sequence(ts, True, pad) for ts, pad in zip(zip(*sequences), (-1, model.IGNORE)))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -156,7 +157,7 @@ def test_with_everything_else(variant, capsys):
 
     tiled = usual | dict(tile_size=32, device="cpu")
     s, _ = settings.read(flags(**SMALL | tiled | dict(recompute="all"), dataset=CHATS))
-    room = tensor_bytes(plan_run(s, find_origin(s, {}), Ranks()))
+    room = tensor_bytes(plan_for(s)[1])
     capsys.readouterr()
     for ours, expected in zip(run(CHATS, "tiled", **tiled, gpu_memory_gb=(room - 1) / 1e9), whole, strict=True):
         assert ours == pytest.approx(expected, rel=2e-5)
@@ -181,10 +182,9 @@ def test_the_balance_loss_is_the_same_on_three_ranks_of_which_one_is_idle(varian
     assert_near(saved("out/latest"), saved("whole/latest"), 1e-3)
 
 
-def shape_of(variant, **changes):
+def shape_of(variant, **fields):
     make(variant)
-    c = checkpoint.Folder("source").shape
-    return replace(c, **changes, **{"router_loss": 0.5} if has_experts(variant) else {})
+    return replace(open_folder("source").model, **fields, **{"router_loss": 0.5} if has_experts(variant) else {})
 
 
 @pytest.mark.slow
@@ -212,15 +212,14 @@ def test_backward_routes_as_forward_did(monkeypatch):
 def test_the_plan_covers_the_real_step(variant, more):
     make(variant, num_hidden_layers=4)
     s, _ = settings.read(["--init_from=source", "--device=cpu", "--batch_size=1", "--block_size=512", *more.split()])
-    c = find_origin(s, {}).shape
-    plan = Planner(s, Ranks()).plan(s, c)
-    assert 1 <= tensor_bytes(plan) / trace_step(s, c, plan, "cpu").peak < 1.5
+    _, plan = plan_for(s)
+    assert 1 <= tensor_bytes(plan) / trace_step(plan, "cpu").peak < 1.5
 
 
 @pytest.mark.parametrize("length", [1, 7, 300])
 @pytest.mark.parametrize("window", [0, 1, 5, 200])
-@pytest.mark.parametrize("long", [False, True])
-def test_windows_and_sinks_equal_a_plain_softmax(length, window, long):
+@pytest.mark.parametrize("tiled", [False, True])
+def test_windows_and_sinks_equal_a_plain_softmax(length, window, tiled):
     torch.manual_seed(0)
     q, k, v = (torch.randn(2, length, heads, 8, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2))
     sinks, dy = torch.randn(4, dtype=torch.float64, requires_grad=True), torch.randn(2, length, 32).double()
@@ -229,13 +228,15 @@ def test_windows_and_sinks_equal_a_plain_softmax(length, window, long):
     scores = scores.masked_fill((back < 0) | (back >= (window or length)), -torch.inf)
     chances = torch.cat((scores, sinks[:, None, None].expand(2, 4, length, 1)), -1).softmax(-1)[..., :-1]
     expected = torch.einsum("bhij,bjhd->bihd", chances, v.repeat_interleave(2, 2)).flatten(2)
-    ours = attend(q, k, v, window, sinks, long=long)
+    notes = Notes()
+    notes.tiled = tiled
+    ours = attend(q, k, v, window, sinks, notes)
     results = [(y, *torch.autograd.grad(y, (q, k, v, sinks), dy)) for y in (ours, expected)]
     torch.testing.assert_close(*results, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float64, 8), (torch.float32, 8), (torch.float32, 5)])
-def test_grouped_products_with_empty_groups(dtype, width):
+def test_grouped_matmuls_with_empty_groups(dtype, width):
     torch.manual_seed(0)
     x, weights, bias = (
         torch.randn(s, dtype=dtype, requires_grad=True) for s in [(2, 5, width), (6, 12, width), (6, 12)]
@@ -283,7 +284,7 @@ def test_quantised_weights_are_decoded_and_saved_in_full(variant, method, monkey
     make(variant, hidden_size=64, intermediate_size=96)
     quantise(method)
     for module in ("disk", "state"):  # so that reads begin and end inside rows and inside experts
-        monkeypatch.setattr(f"{module}.WINDOW", 896)
+        monkeypatch.setattr(f"engine.{module}.WINDOW", 896)
     run(CHATS, **settings_for(variant), max_iters=0, grad_clip=0, state_dir="scratch")
     assert_same(stored("out/latest"), stored("plain"))
     assert_same_logits("source", reopen("out/latest"))
@@ -336,6 +337,28 @@ def test_a_key_that_is_not_implemented_is_refused_by_name(change):
         run(CHATS, **settings_for("gpt_oss"))
 
 
+@pytest.mark.parametrize(
+    ("family", "head_dim", "keys"),
+    [
+        ("gpt_oss", 64, "attention_bias sliding_window layer_types rope_parameters swiglu_limit"),
+        ("qwen3", 128, "attention_bias use_sliding_window layer_types rope_parameters"),
+        ("ministral3", 128, "sliding_window pad_token_id"),
+    ],
+)
+def test_keys_that_a_config_leaves_out_get_transformers_defaults(family, head_dim, keys):
+    """The sequences are longer than gpt-oss's default window."""
+    torch.manual_seed(0)
+    experts = dict(num_local_experts=4, num_experts_per_tok=2) if family == "gpt_oss" else {}
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **SIZES | experts | dict(head_dim=head_dim))
+    )
+    for p in theirs.parameters():
+        p.data += 0.1 * torch.randn_like(p)
+    theirs.save_pretrained("source")
+    edit_config(**dict.fromkeys(["head_dim", "rms_norm_eps", "hidden_act", "tie_word_embeddings", *keys.split()], ...))
+    assert_same_logits("source", reopen("source"), length=140)
+
+
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_random_init_reads_no_weights_and_resumes_as_itself(variant):
     make(variant)
@@ -368,7 +391,7 @@ def test_balancing_each_layer_is_the_mean_of_transformers_loss_for_one_layer():
 
 
 def test_router_loss_needs_experts(tokens):
-    with pytest.raises(Refusal, match="no experts"):
+    with pytest.raises(Refusal, match="router_loss is not implemented for this model, only for .* with experts"):
         run(tokens, router_loss=0.01)
 
 
@@ -390,8 +413,9 @@ def test_each_config_fits_its_machine_and_keeps_it_busy(config, gpu, host, param
     ]
     train.main([*words, "--dry_run"])
     assert f"{parameters} parameters" in capsys.readouterr().out
-    # Beside the active parameters' products, this counts the delta rule's own and those of gpt-oss's biases.
-    assert model.flops(families.read_config(published.CONFIGS[name], name))[0] / 6e9 == pytest.approx(active, rel=0.02)
+    # Beside the active parameters' matmuls, this counts the delta rule's own and those of gpt-oss's biases.
+    costs = costs_of(families.read_config(published.CONFIGS[name], name).units(), Load(64, 64))
+    assert sum(c.model_flop - 3 * c.attention_flop for c in costs) / 64 / 6e9 == pytest.approx(active, rel=0.02)
     bench.main(["predict", *words, "--json=figures.json"])
     assert json.loads(Path("figures.json").read_text())["busy"]["compute"] >= 0.9
 
