@@ -23,19 +23,19 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from tracing import tensor_bytes, tensors_in
 
 import cpu_adam
-import model
 import stream
 import train
 from engine import runner, state
-from engine.activations import Waiting
+from engine.activations import SavedActivations
 from engine.device import Device
 from engine.state import Layout
 from layers import delta
 from layers.costs import Load
+from layers.measure import unit_costs
 from plan import speed
 from runs import start
 from runs.health import Health
-from zoo.bridge import check as _bridge_check
+from zoo.bridge import check as bridge_check
 
 MAP_NORESERVE = 0x4000
 SWITCHES = {"--count-bytes", "--dynamo-only"} & set(sys.argv)  # the second leaves Inductor out, to save time
@@ -80,7 +80,7 @@ def noting_memory(when, method):
 def drained(step):
     def whole_step(engine, batches, *args, **options):
         if any(len(batch.x) == 1 for batch in batches):
-            figures.setdefault("first step with a lone row", len(figures["steps"]))
+            figures.setdefault("first step with a lone sequence", len(figures["steps"]))
         result = step(engine, batches, *args, **options)
         engine.drain()
         return result
@@ -108,7 +108,7 @@ def counting_graphs(compile):
 
 
 def note_kernels(nodes):
-    """The bytes that each of a graph's own kernels reads and writes. Small batched products count as such."""
+    """The bytes that each of a graph's own kernels reads and writes. Small batched matmuls count as such."""
     own = [node for node in nodes if not node.is_extern()]
     batched = [node for node in nodes if node.is_extern() and "bmm" in str(node.node.python_kernel_name)]
     figures["kernels"].append([node.get_read_write_buffers_sizes() for node in own + batched])
@@ -162,21 +162,20 @@ def watched(train_step):
 
 
 def noting_the_plan(open_engine):
-    def opened(s, origin, plan, device):
+    def opened(plan, threads):
         torch.cuda.reset_peak_memory_stats()  # a scoring pass has a plan of its own
         graphs.clear()  # and graphs of its own, which have no backward
-        figures.update(planned=tensor_bytes(plan), budget=sum(plan.device.values()))
-        on_its_way_down = max(Layout(unit.trained).size for unit in model.units(origin.shape)) * s.torch_dtype.itemsize
-        slots = plan.device["weight slots"] + plan.device.get("gradient sums", on_its_way_down) - on_its_way_down
-        slots += plan.device["frozen weights"]
+        work, device = plan.work, plan.device
+        figures.update(planned=tensor_bytes(plan), budget=sum(device))
+        on_its_way_down = max(Layout(unit.trained).size for unit in work.units) * work.dtype.itemsize
+        slots = device.weight_slots + device.frozen_weights + max(0, device.gradient_sums - on_its_way_down)
         figures["planned between steps"] = slots
-        figures["charged for decoding"] = speed.decoding_bytes(model.units(origin.shape)[1])
-        figures["stay"] = len(plan.stay)
-        figures["planned between passes"] = slots + plan.device.get("saved inputs", 0) + 1.05 * plan.keep_bytes
-        block = model.units(origin.shape)[1].costs(Load(s.batch_size * s.block_size, s.block_size, compiled=True))
+        figures["planned between passes"] = slots + device.saved_inputs + 1.05 * plan.placement.keep_bytes
+        figures["charged for decoding"] = speed._decoding_bytes(work.units[1])
+        block = unit_costs(work.units[1], Load(work.batch_size * work.block_size, work.block_size, compiled=True))
         figures["charged"] = [block.forward_traffic, block.backward_traffic]
         figures["charged_launches"] = block.forward_launches + block.backward_launches
-        return open_engine(s, origin, plan, device)
+        return open_engine(plan, threads)
 
     return opened
 
@@ -186,11 +185,11 @@ def main(output, *words):
         for owner, name, stand_in in [
             (mmap, "MAP_PRIVATE", mmap.MAP_PRIVATE | MAP_NORESERVE),
             (state, "initialise", lambda *_: None),
-            (_bridge_check, "run", lambda *_: None),  # it is the CPU's work
+            (bridge_check, "run", lambda *_: None),  # it is the CPU's work
             (cpu_adam, "update", lambda *_: None),
             (Device, "span", span),
             (Health, "fault", lambda *_, **__: None),
-            (Waiting, "turn_around", noting_memory("between passes", Waiting.turn_around)),
+            (SavedActivations, "turn_around", noting_memory("between passes", SavedActivations.turn_around)),
             (stream.Engine, "step", noting_memory("between steps", drained(stream.Engine.step))),
             (runner.torch, "compile", counting_graphs(torch.compile)),
             (train, "train_step", watched(train.train_step)),

@@ -48,7 +48,7 @@ def faults(figures, tight=False):
     compiled = [step for step in steady if not step["graphs"]]
     late = set(range(len(figures["steps"]) // 2, len(figures["steps"]))) - {
         0,
-        figures.get("first step with a lone row"),
+        figures.get("first step with a lone sequence"),
     }
     pauses = [when for when in ("between steps", "between passes") if when in figures]
     broken = {

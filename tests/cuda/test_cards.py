@@ -33,7 +33,7 @@ def test_train_py_trains_on_text_and_fine_tunes_a_published_model_on_conversatio
 
 
 @pytest.mark.parametrize("card", only(CARDS, "RTX4090"))
-def test_a_mixture_keeps_its_promises_but_for_the_loop_where_there_is_no_grouped_product(card):
+def test_a_mixture_keeps_its_promises_but_for_the_loop_where_there_is_no_grouped_gemm(card):
     name = "openai/gpt-oss-120b"
     shape = published.stand_in(name, Path("shape"), num_hidden_layers=1, vocab_size=512, num_local_experts=8)
     words = flags(block_size=1001, batch_size=8, gradient_accumulation_steps=4, max_iters=6, recompute="all")

@@ -105,7 +105,7 @@ def test_decoding_a_tensor_is_one_kernel(name, shapes, moved):
 
 
 @pytest.mark.exhaustive
-def test_with_room_for_every_graph_no_product_is_launched_twice():
+def test_with_room_for_every_graph_no_matmul_is_launched_twice():
     figures = probe("configure/gpt7b.py", "--gradient_accumulation_steps=2", "--clip_mode=running", gb=141)
     block, head = 2 * 3584 * (3584 + 512) + 3 * 3584 * 18944, 152064 * 3584
     ratio = figures["steps"][1]["matrix_flop"] / (6 * 32768 * (28 * block + head))
@@ -142,12 +142,12 @@ def test_the_delta_net_is_charged_for_its_bytes_and_launches():
     assert 0 < figures["steps"][1]["launches"] - figures["charged_launches"] < 400  # the large kernels, and the head
 
 
-def test_a_frozen_tensor_costs_no_product_and_backward_stops_at_the_lowest_that_trains():
+def test_a_frozen_tensor_costs_no_matmul_and_backward_stops_at_the_lowest_that_trains():
     frozen = "model.embed_tokens.*,model.layers.[02].*,model.layers.3.mlp.*,lm_head.*"
     figures = probe(*SMALL, "--n_layer=4", "--compile=False", f"--freeze={frozen}")
     attention, mlp, head = 2 * 256 * (256 + 128), 3 * 256 * 512, 512 * 256
-    products = (1 + 3 + 2) * (attention + mlp) + 3 * attention + 2 * mlp + 2 * head
-    assert figures["steps"][1]["matrix_flop"] == 2 * 1024 * products and not figures["steps"][1]["syncs"]
+    matmuls = (1 + 3 + 2) * (attention + mlp) + 3 * attention + 2 * mlp + 2 * head
+    assert figures["steps"][1]["matrix_flop"] == 2 * 1024 * matmuls and not figures["steps"][1]["syncs"]
 
 
 def test_no_config_is_left_out():
@@ -167,7 +167,7 @@ def test_training_evaluation_saving_resuming_and_sampling():
         assert succeed("sample.py", "--device=cuda", "--start=The", "--max_new_tokens=3", *more).startswith("The")
 
 
-def test_the_bytes_moved_outside_the_products_are_what_the_predictor_charges():
+def test_the_bytes_moved_outside_the_matmuls_are_what_the_predictor_charges():
     figures = probe(
         "configure/gpt7b.py", "--n_layer=1", "--vocab_size=512", "--max_iters=1", "--recompute=all", "--count-bytes"
     )
@@ -178,7 +178,7 @@ def test_the_bytes_moved_outside_the_products_are_what_the_predictor_charges():
 
 
 @pytest.mark.exhaustive
-def test_the_checkpointed_baseline_launches_no_more_products_than_we_do():
+def test_the_checkpointed_baseline_launches_no_more_matmuls_than_we_do():
     launched = json.loads(
         succeed("tests/cuda/baseline.py", *SMALL, "--tile_size=2048", "--recompute=all").splitlines()[-1]
     )
@@ -215,12 +215,12 @@ BREAKS = {
     ),
     "a sync between layers": (
         "engine/gradients.py",
-        "        layout = self._states[name].layout\n",
-        "        layout = self._states[name].layout\n        torch.cuda.synchronize()\n",
+        "        if name not in self._open:\n",
+        "        torch.cuda.synchronize()\n        if name not in self._open:\n",
     ),
-    "a copy that is not pinned": ("state.py", "device.pinned(n, ", "host_empty(n, "),
-    "far under the plan": ("configure/needs.py", "_TOKEN_BYTES = 16", "_TOKEN_BYTES = 2**18"),
-    "a sync in a layer": ("layers/tuning.py", LINEAR, f"{LINEAR}    x.is_cuda and x.sum().item()\n"),
+    "a copy that is not pinned": ("engine/state.py", "device.pinned(n, ", "host_empty(n, "),
+    "far under the plan": ("plan/memory.py", "_TOKEN_BYTES = 16", "_TOKEN_BYTES = 2**18"),
+    "a sync in a layer": ("layers/lora.py", LINEAR, f"{LINEAR}    x.is_cuda and x.sum().item()\n"),
     "quadratic attention": ("layers/attention.py", ATTENTION, "y = (q @ q.mT).softmax(-1) @ q + k.sum() + v.sum()"),
 }
 
@@ -268,7 +268,7 @@ def test_a_promise_that_is_broken_on_purpose_is_caught(fault):
 
 
 def test_compiling_for_every_shape_is_caught():
-    root = fork("replay.py", "torch._dynamo.maybe_mark_dynamic(t, dim)", "pass")
+    root = fork("engine/runner.py", "torch._dynamo.maybe_mark_dynamic(tensor, dim)", "pass")
     words = [*SMALL, conversations(), "--batch_size=1", "--max_iters=4", "--dynamo-only"]
     assert faults(probe(*words, root=root)) >= {"compiles in the steady state", "more than two graphs"}
 
@@ -285,7 +285,7 @@ def test_bridged_models_stay_within_their_plans(name):
     shape = published.stand_in(name, Path("shape"), **BRIDGED[name])
     words = flags(block_size=4096, batch_size=2, step_tokens=24576, max_iters=8, recompute="all", clip_mode="running")
     if "Nemotron" in name and transformers.__version__.startswith("5.17."):
-        words.append("--batch_size=1")  # its Mamba scan holds whole outer products, so two rows do not fit
+        words.append("--batch_size=1")  # its Mamba scan holds whole outer products, so two sequences do not fit
     figures = probe(*shape, *words, conversations(scale=8), gb=141)
     print(f"{name}: peak {figures['peak'] / 1e9:.1f} GB, planned {figures['planned'] / 1e9:.1f} GB")
     assert not faults(figures) and figures["graphs"]

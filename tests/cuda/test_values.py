@@ -16,12 +16,12 @@ LLAMA = "meta-llama/Llama-3.1-70B"
 MISTRAL_ROPE = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=32, llama_4_scaling_beta=0.1)
 BLOCKS = {  # a shape, its changes, and settings
     "qwen3 kept": (LLAMA, dict(model_type="qwen3", head_dim=16), ""),
-    "qwen2 with adapters": (LLAMA, dict(model_type="qwen2"), "--recompute=all --lora_rank=8 --ragged"),
+    "qwen2 with adapters": (LLAMA, dict(model_type="qwen2"), "--recompute=all --lora_rank=8 --dynamic-shapes"),
     "ministral3": (LLAMA, dict(model_type="ministral3", head_dim=16, rope_parameters=MISTRAL_ROPE), "--recompute=all"),
     "gpt_oss": ("openai/gpt-oss-120b", {}, "--recompute=all --router_loss=0.1"),
-    "gpt_oss kept": ("openai/gpt-oss-120b", {}, "--router_loss=0.1 --ragged"),
-    "qwen3_moe": ("Qwen/Qwen3-30B-A3B", {}, "--recompute=all --ragged"),
-    "qwen3_5": ("Qwen/Qwen3.5-27B", {}, "--ragged"),
+    "gpt_oss kept": ("openai/gpt-oss-120b", {}, "--router_loss=0.1 --dynamic-shapes"),
+    "qwen3_moe": ("Qwen/Qwen3-30B-A3B", {}, "--recompute=all --dynamic-shapes"),
+    "qwen3_5": ("Qwen/Qwen3.5-27B", {}, "--dynamic-shapes"),
     "qwen3_5_moe": ("Qwen/Qwen3.5-122B-A10B", {}, "--recompute=all --router_loss=0.1"),
 }
 TINY = dict(n_embd=64, n_head=2, n_kv_head=1, block_size=64, max_iters=4, eval_iters=1, save=False)
@@ -101,8 +101,8 @@ def test_adapters_on_a_packed_base_have_the_losses_of_the_cpu(name, card, tokens
 
 WRONG_KERNELS = {
     "attention in a window with sinks": DROPPED_WINDOW,
-    "the experts' grouped product": ("zoo/grouped.py", "if dy.is_cuda:", "if False:"),
-    "the product that adds into an fp32 sum": (
+    "the experts' grouped GEMM": ("layers/grouped.py", "if dy.is_cuda:", "if False:"),
+    "the matmul that adds into an fp32 sum": (
         "engine/compiler.py",
         "torch.addmm(total, a, b, out_dtype=total.dtype, out=total)",
         "total.copy_(total.bfloat16() + a @ b)",

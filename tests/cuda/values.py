@@ -80,7 +80,7 @@ def flash_backward(*args, **options):
     return swapped(attention_backward(*swapped(args[:5]), args[5], **options))
 
 
-def grouped_product(a, b, ends, *_):
+def grouped_gemm(a, b, ends, *_):
     """An empty group's result is left unwritten, as on some cards."""
     cuts = [slice(start, end) for start, end in zip([0, *ends.tolist()], ends.tolist())]
     a, b = a.float(), b.float()
@@ -89,7 +89,7 @@ def grouped_product(a, b, ends, *_):
     return torch.stack([a[:, cut] @ b[cut] + (0 if cut.start < cut.stop else torch.nan) for cut in cuts])
 
 
-def product(a, b, out=None):  # the CPU's own is very slow in bfloat16
+def matmul(a, b, out=None):  # the CPU's own is very slow in bfloat16
     result = a @ b if a.itemsize > 2 else a.float() @ b.float()
     return result if out is None else out.copy_(result)
 
@@ -116,12 +116,12 @@ STAND_INS = {
     ),
     aten._flash_attention_forward: flash,
     aten._flash_attention_backward: flash_backward,
-    aten._grouped_mm: grouped_product,
+    aten._grouped_mm: grouped_gemm,
     aten._fused_rms_norm: rms_norm,
     aten._fused_rms_norm_backward: rms_norm_backward,
-    aten.mm: product,
-    aten.bmm: product,
-    aten.addmm.dtype_out: lambda total, a, b, _, out: out.copy_(total + product(a, b)),
+    aten.mm: matmul,
+    aten.bmm: matmul,
+    aten.addmm.dtype_out: lambda total, a, b, _, out: out.copy_(total + matmul(a, b)),
 }
 WITHOUT_VALUES = {aten._fused_sdp_choice, aten._unsafe_view, aten.set_, aten.resize_, aten.record_stream}
 

@@ -7,27 +7,32 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import published
 import torch
 from machine import DEVICE, LARGE, ON_GPU, WIDTH, tensor_errors
 
-import model
 from benchmarks.gradcheck import streamed_gradients
 from benchmarks.reference import Resident, tensors
 from common import host
 from configure import settings
 from cpu_adam import AdamW
+from engine.batch import Batch
 from engine.device import Device
-from runs.start import find_origin, open_engine, plan_run
-from stream import Batch
+from engine.ranks import Ranks
+from plan.advice import require_fit
+from plan.fit import fit
+from plan.machine import machine_for
+from runs import build
+from runs.source import find_source
 
 # Two key heads that two query heads share each, with biases, take the kernels that a Qwen2 takes.
 SMALL = ["--n_layer=4", f"--n_embd={WIDTH}", "--n_head=4", "--n_kv_head=2", "--qkv_bias", "--block_size=64"]
 SMALL += ["--batch_size=2", "--gradient_accumulation_steps=2", "--compile=False", "--threads=1", f"--device={DEVICE}"]
 EVEN = [(2, 64), (2, 64)]  # These are the shapes of a step's micro-batches.
-RAGGED = [(3, 24), (2, 56), (5, 8)]
+VARIED = [(3, 24), (2, 56), (5, 8)]
 FLOAT32_LIMITS = 1e-4, 1e-3  # The first is for the loss and the norm, and the second for the weights.
 OVER = "the errors are over their limits"
 machine_flags = []  # These come from the command line, and go to every run.
@@ -51,13 +56,15 @@ def small(*flags):
 
 
 @contextlib.contextmanager
-def opened(config, device_class=Device, ragged=False, **placement):
-    """Yields the engine and its model. `placement` overrides the plan's choices."""
-    origin = replace(find_origin(config, {}), ragged=ragged)
-    device = device_class(config.device, config.torch_dtype)
-    plan = replace(plan_run(config, origin, device.ranks, show=False), **placement)
-    with open_engine(config, origin, plan, device) as engine:
-        yield engine, origin.shape
+def opened(config, device_class=Device, variable_length=False, **placement):
+    """Yields the engine, with random weights, and its work. `placement` overrides the plan's choices."""
+    work = replace(find_source(config, {}).work, variable_length=variable_length)
+    plan = fit(work, machine_for(config, Ranks()))
+    require_fit(config, plan)
+    plan = plan._replace(placement=plan.placement._replace(**placement))
+    with mock.patch.object(build, "Device", device_class), build.open_engine(plan, config.threads) as engine:
+        build.fill_weights(engine, None, config.seed)
+        yield engine, work
 
 
 def batches(shapes, seed):
@@ -75,12 +82,13 @@ def bfloat16_limit(plain_error):
     return 3 * plain_error + 2**-8 if plain_error < 0.5 else 0
 
 
-def five_steps_agree(config, spill=0, ragged=False):
+def five_steps_agree(config, spill=0, variable_length=False):
     """Whether the engine agrees with the resident model, which is never compiled."""
 
     def five_steps(trainer):
         adamw = AdamW(1e-3, weight_decay=0.1)
-        return np.array([trainer.step(*batches(RAGGED if ragged else EVEN, key), adamw, key) for key in range(5)])
+        shapes = VARIED if variable_length else EVEN
+        return np.array([trainer.step(*batches(shapes, key), adamw, key) for key in range(5)])
 
     def plain(units, dtype):
         resident = Resident(units, start, Device(config.device, dtype), config.grad_clip)
@@ -93,15 +101,16 @@ def five_steps_agree(config, spill=0, ragged=False):
         """The error of the losses and norms, and that of the weights over how far they have moved."""
         return float(np.abs(got[0] / wanted[0] - 1).max()), distance(got[1], wanted[1]) / distance(start, wanted[1])
 
-    with opened(config, Jittery, ragged, spill=spill, keep=1) as (engine, gpt):  # The other blocks are recomputed.
+    # One block keeps its activations, and the others are recomputed.
+    with opened(config, Jittery, variable_length, spill=spill, keep=1) as (engine, work):
         start = tensors(engine.states)
         losses_and_norms = five_steps(engine)
         engine.drain()
         streamed = losses_and_norms, tensors(engine.states)
-    errors = errors_between(streamed, plain(engine.units, config.torch_dtype))
+    errors = errors_between(streamed, plain(engine.units, work.dtype))
     limits = FLOAT32_LIMITS
     if config.dtype == "bfloat16":
-        units = model.units(replace(gpt, dropout=0.0))  # Each dtype may draw masks of its own.
+        units = work.without_dropout().units  # Each dtype may draw masks of its own.
         rounding = errors_between(plain(units, torch.bfloat16), plain(units, torch.float32))
         limits = [bfloat16_limit(error) for error in rounding]
     print(
@@ -152,7 +161,7 @@ def scaling():
 
 def compiled():
     """Sequences of varied length, as conversations have, go through one graph for each template and direction."""
-    assert five_steps_agree(small(f"--compile={ON_GPU}", "--dropout=0.1", "--qk_norm"), ragged=True), OVER
+    assert five_steps_agree(small(f"--compile={ON_GPU}", "--dropout=0.1", "--qk_norm"), variable_length=True), OVER
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     print(f"{graphs} graphs were compiled")
     assert graphs or not ON_GPU, "nothing was compiled; is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?"
