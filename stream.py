@@ -94,8 +94,10 @@ class Engine:
         loss = self._lanes.total(total)
 
         # backward, which hands each unit's gradient to the optimizer
+        threads = self._adam_threads  # `optimize` outlives the step, so it must not hold on to the engine
+
         def optimize(state: HostState, gradient: Tensor, scale: float) -> None:
-            (update or cpu_adam.update)(state, gradient, scale, adamw, self._adam_threads)
+            (update or cpu_adam.update)(state, gradient, scale, adamw, threads)
 
         self.gradients.begin(loss, optimize)
         self._backward(weights, micro_batches, penalties)

@@ -185,7 +185,7 @@ def main(output, *words):
         for owner, name, stand_in in [
             (mmap, "MAP_PRIVATE", mmap.MAP_PRIVATE | MAP_NORESERVE),
             (state, "initialise", lambda *_: None),
-            (bridge_check, "run", lambda *_: None),  # it is the CPU's work
+            (bridge_check.Check, "run", lambda *_: None),  # it is the CPU's work
             (cpu_adam, "update", lambda *_: None),
             (Device, "span", span),
             (Health, "fault", lambda *_, **__: None),
