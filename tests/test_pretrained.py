@@ -65,7 +65,9 @@ def reopen(folder):
 
 
 def our_logits(folder, x):
-    folder, plan = plan_for(complete(Settings(init_from=str(folder), eval_only=True, device="cpu")))
+    block_size = max(Settings.block_size, x.size(1))
+    settings = Settings(init_from=str(folder), block_size=block_size, eval_only=True, device="cpu")
+    folder, plan = plan_for(complete(settings))
     with open_engine(plan, threads=1) as engine:
         fill_weights(engine, folder)
         w, (batch,) = engine.forward([Batch(x, x)], engine.units)
