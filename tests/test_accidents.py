@@ -35,8 +35,8 @@ from helpers import (
 import sample
 import train
 from benchmarks.reference import tensors
-from checkpoint import checksums, writing
-from checkpoint import folder as checkpoint
+from checkpoint import checksums, save
+from checkpoint.folder import INDEX, open_folder
 from checkpoint.outdir import OutDir
 from common.errors import Refusal
 from data import prepare
@@ -88,13 +88,13 @@ def test_a_diverged_model_is_set_aside_and_a_slow_decline_does_not_pass(tokens, 
 
 def test_a_state_that_could_not_be_loaded_is_never_saved(tokens, monkeypatch):
     run(tokens, max_iters=3)
-    before, real = saved("out/latest"), writing.write
+    before, real = saved("out/latest"), save.write
 
     def with_an_overflowed_moment(folder, states, *rest):
         next(states["block1"].windows(write=True))[1].v[5] = np.inf
         real(folder, states, *rest)
 
-    monkeypatch.setattr(writing, "write", with_an_overflowed_moment)
+    monkeypatch.setattr(save, "write", with_an_overflowed_moment)
     with pytest.raises(Refusal, match=r"\.v holds a non-finite value"):
         run(tokens)
     assert_same(saved("out/latest"), before)
@@ -205,14 +205,14 @@ def test_new_data_under_the_same_name(tokens, capsys):
     assert contents() == before
     run(tokens, init_from="resume", max_iters=5)
     assert "from its start" in capsys.readouterr().err
-    assert checkpoint.Folder("out/latest").state["progress"]["rows"] == 4
+    assert open_folder("out/latest").state["progress"]["rows"] == 4
 
 
 @pytest.mark.parametrize(
     ("more", "steps"), [(dict(batch_size=3), 31), (dict(batch_size=93), 1), (dict(block_size=8), 7)]
 )
-def test_epochs_count_rows_across_a_change_of_size(more, steps, tokens):
-    run(tokens, epochs=1, batch_size=31, eval_iters=0)  # there are 93 rows of 16 tokens, or 187 of 8
+def test_epochs_count_sequences_across_a_change_of_size(more, steps, tokens):
+    run(tokens, epochs=1, batch_size=31, eval_iters=0)  # there are 93 sequences of 16 tokens, or 187 of 8
     run(tokens, **dict(epochs=2, batch_size=31, eval_iters=0) | more)
     assert len(log()) == 3 + steps
 
@@ -279,7 +279,7 @@ def test_half_a_line_in_the_log_costs_no_other(rest, tokens):
     assert run(tokens) == [whole[0], *whole[2:]]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Run, "val_loss"), (writing, "write")])
+@pytest.mark.parametrize(("owner", "name"), [(Run, "validate"), (save, "write")])
 def test_sigterm_in_an_evaluation_or_a_save_saves_once_and_stops(owner, name, tokens, monkeypatch, capsys):
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: (log() and os.kill(os.getpid(), signal.SIGTERM), real(*args))[1])
@@ -308,7 +308,7 @@ def test_weights_alone_are_small_and_cannot_be_resumed(tokens, capsys):
 @pytest.mark.parametrize("file", ["../other/model.safetensors", "/etc/hostname"])
 def test_an_index_may_not_lead_out_of_its_folder(file, tokens):
     run(tokens, max_iters=0)
-    index = json.loads((path := Path("out/latest", checkpoint.INDEX)).read_text())
+    index = json.loads((path := Path("out/latest", INDEX)).read_text())
     path.write_text(json.dumps(index | {"weight_map": index["weight_map"] | {"lm_head.weight": file}}))
     with pytest.raises(Refusal, match="outside the model's folder"):
         run(tokens, "new", init_from="out/latest")
@@ -344,10 +344,9 @@ def test_no_sequence_of_accidents_loses_the_last_checkpoint_that_was_reported(se
     """A kill is an exception from which no clean-up follows, as every later change to the disk raises it again."""
     chance, reported, real_save = random.Random(seed), [], OutDir.save
 
-    def save(out, engine, *args, **kwargs):
-        engine.drain()
-        attempt.append(tensors(engine.states))
-        message = real_save(out, engine, *args, **kwargs)
+    def noting_save(out, states, *args, **kwargs):
+        attempt.append(tensors(states))
+        message = real_save(out, states, *args, **kwargs)
         if message.startswith("saved"):
             assert accident != "divergence" or args[0].iter == began_at
             reported.append(attempt.pop())
@@ -362,12 +361,12 @@ def test_no_sequence_of_accidents_loses_the_last_checkpoint_that_was_reported(se
 
         return changed
 
-    monkeypatch.setattr(OutDir, "save", save)
+    monkeypatch.setattr(OutDir, "save", noting_save)
     for _ in range(14):
         accident, attempt = chance.choice(["none", "kill", "kill", "failed write", "divergence", "links lost"]), []
         newest = OutDir("out", Ranks()).newest()
         overwrite = chance.random() < 0.3 and accident != "divergence"
-        began_at = checkpoint.Folder(str(newest)).state["progress"]["iter"] if newest and not overwrite else 0
+        began_at = open_folder(str(newest)).state["progress"]["iter"] if newest and not overwrite else 0
         settings = dict(max_iters=began_at + 4, eval_interval=2, n_layer=1, overwrite=overwrite)
         settings |= dict(learning_rate=3e-3, grad_clip=1)
         settings |= dict(always_save_checkpoint=chance.random() < 0.7, keep_checkpoints=chance.randint(1, 2))

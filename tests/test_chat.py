@@ -449,7 +449,7 @@ def test_token_files_of_other_tools(content, message):
         with pytest.raises(Refusal, match=message):
             loader.Dataset(".").split("train", 3999, 70000)
     else:
-        assert loader.Dataset(".").split("train", 3999, 70000).take(0, 1, 0).rows[0][0].tolist() == IDS[:-1].tolist()
+        assert loader.Dataset(".").split("train", 3999, 70000).take(0, 1, 0).items[0][0].tolist() == IDS[:-1].tolist()
 
 
 def test_a_tokenizer_under_the_wrong_class_keeps_its_white_space_and_one_template():

@@ -53,8 +53,8 @@ def pairs(n=24, *words):
     return "set"
 
 
-def padded(rows):
-    x, y = ([torch.tensor(row[side]) for row in rows] for side in (0, 1))
+def padded(sequences):
+    x, y = ([torch.tensor(sequence[side]) for sequence in sequences] for side in (0, 1))
     return torch.nn.utils.rnn.pad_sequence(x, True), torch.nn.utils.rnn.pad_sequence(y, True, -100)
 
 
@@ -70,7 +70,7 @@ def assert_ten_steps_equal(theirs, dataset, block_size, loss_of):
     split = loader.Dataset(str(dataset)).split("train", block_size, 264)
     assert len(log()) == 10
     for i, ours in enumerate(log()):
-        loss = loss_of(*padded(split.take(3 * i, 3, 1337).rows))
+        loss = loss_of(*padded(split.take(3 * i, 3, 1337).items))
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
@@ -143,7 +143,7 @@ def test_dpo_with_adapters_equals_trl():
     trainer = trl.DPOTrainer(theirs, reopen("source"), args=options, train_dataset=unused, processing_class=codec)
 
     def loss_of(x, y):
-        """TRL has all the chosen rows first, and each with its last token."""
+        """TRL has all the chosen sequences first, and each with its last token."""
         order = [0, 2, 4, 1, 3, 5]
         ids, trained = F.pad(x, (0, 1)), F.pad(y >= 0, (1, 0))
         ids = torch.where(trained, F.pad(y, (1, 0)), ids)[order]
@@ -221,7 +221,7 @@ def test_ranks_epochs_step_tokens_and_evaluation(objective):
     assert objective == "distill" or log(key="val_ranked_rightly")[-1] == 1
 
 
-def scored_rows(dataset):
+def scored_sequences(dataset):
     return sum(path.stat().st_size for path in Path(dataset).glob("scores/*/index.bin")) // 24
 
 
@@ -234,7 +234,7 @@ def test_a_run_keeps_its_first_reference_and_scores_only_what_it_visits(start, m
     whole = run(pairs(), "whole", **usual)
     shutil.rmtree("set/scores")
     run("set", **usual | dict(max_iters=1))
-    assert scored_rows("set") == 6
+    assert scored_sequences("set") == 6
 
     add, calls = scores.Scores.add, []
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -247,9 +247,9 @@ def test_a_run_keeps_its_first_reference_and_scores_only_what_it_visits(start, m
         run("set", **usual)
     with open(next(Path("set").glob("scores/*/index.bin")), "ab") as index:
         index.write(b"torn")
-    assert scored_rows("set") == 12
+    assert scored_sequences("set") == 12
     train.main(["--init_from=resume", "--max_iters=5"])
-    assert log() == whole and scored_rows("set") == 30
+    assert log() == whole and scored_sequences("set") == 30
     assert_same(stored("out/latest"), stored("whole/latest"))
     capsys.readouterr()
     assert run("set", "again", **usual) == whole and not re.search(
@@ -283,7 +283,7 @@ def test_bad_input_is_refused_by_name(tokens):
         (folder / name).write_bytes(good)
     before = saved("out/latest")
     llama("source", 5)
-    with pytest.raises(Refusal, match="more rows must be scored by .*source.*gone or has changed"):
+    with pytest.raises(Refusal, match="more data must be scored by .*source.*gone or has changed"):
         train.main(["--init_from=resume", "--max_iters=4"])
     assert_same(saved("out/latest"), before)
 
@@ -312,7 +312,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("record", SHAPES, ids=range(len(SHAPES)))
-def test_each_side_of_a_pair_is_the_row_of_the_same_chat(record):
+def test_each_side_of_a_pair_is_the_sequence_of_the_same_chat(record):
     """So it has one start, one stop token, and the prompt's own tokens."""
     expected = prepared([{"messages": [*ASK, GOOD]}, {"messages": [*ASK, BAD]}], tokenizer=LETTERS)
     assert prepared([record], "in.jsonl", "--pairs", tokenizer=LETTERS) == expected

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -22,11 +21,12 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import bench
-import model
 import sample
 import train
+from benchmarks.options import plan_for
 from benchmarks.reference import tensors
-from checkpoint.folder import Folder
+from checkpoint.folder import open_folder
+from checkpoint.load import load
 from common.errors import Refusal
 from configure import settings
 from data import loader
@@ -34,10 +34,11 @@ from engine import state
 from engine.device import Device
 from engine.ranks import Ranks
 from layers import quantised
-from layers.lora import Tuning
+from layers.architecture import RunOptions
+from layers.lora import LoRA
 from layers.quantised import Packing
-from plan.fit import Planner
-from runs.start import find_origin, open_engine
+from plan import fit, speed
+from runs.build import open_engine
 from zoo import qwen3_moe
 
 FORMS = [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8"), ("qwen3_5_moe_text", "fp8"), ("ministral3", "fp8  whole")]
@@ -59,7 +60,7 @@ def assert_same_bits(ours, theirs):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_every_code_and_scale_decodes_as_in_transformers(dtype, monkeypatch):
     """But for MXFP4's scale 255, which stands for NaN and is refused."""
-    monkeypatch.setattr(quantised, "_AT_ONCE", 1500)  # so that bands end inside tiles
+    monkeypatch.setattr(quantised, "_BAND", 1500)  # so that bands end inside tiles
     blocks = torch.arange(256, dtype=torch.uint8).view(16, 16).expand(3, 85, 16, 16).contiguous()
     scales = torch.arange(255, dtype=torch.uint8).view(3, 85, 1).expand(3, 85, 16).contiguous()
     theirs = convert_moe_packed_tensors(blocks, scales, dtype=dtype)
@@ -122,30 +123,29 @@ def test_frozen_experts_are_decoded_if_they_go_into_checkpoints(save, capsys):
 def test_the_host_holds_the_published_bytes_and_the_plan_covers_the_step():
     usual = make_packed("gpt_oss", "mxfp4")
     s, _ = settings.read(flags(**usual | dict(block_size=512), batch_size=1, device="cpu", recompute="all"))
-    origin = find_origin(s, {})
-    origin.folder.load(states := state.allocate(model.units(origin.shape), Device()))
+    folder, plan = plan_for(s)
+    load(folder, states := state.allocate(plan.work.units, Device()), Ranks())
     on_disk = [t for name, t in stored("source").items() if name.endswith(("_blocks", "_scales"))]
     assert sum(it.weight.nbytes for it in states.values() if it.unit.packed) == sum(t.nbytes for t in on_disk)
     assert all(t.equal(stored("plain")[name]) for name, t in tensors(states).items() if "lora" not in name)
-    plan = Planner(s, Ranks()).plan(s, origin.shape)
-    assert 1 <= tensor_bytes(plan) / trace_step(s, origin.shape, plan, "cpu").peak < 1.5
+    assert 1 <= tensor_bytes(plan) / trace_step(plan, "cpu").peak < 1.5
 
 
-@pytest.mark.parametrize("options", [dict(stay=["embedding", "block1-frozen"]), dict(in_place=True)], ids=str)
-def test_what_stays_is_not_uploaded_again_and_changes_no_bit(options):
-    c = replace(TINY, tuning=Tuning(rank=2, alpha=3))
-    frozen = [part.name for unit in model.units(c) for part in unit.parts() if not part.trained]
-    options = dict(stay=frozen) | options
-    with engine_of(c, keep=1) as plain, engine_of(c, keep=1, **options) as engine:
+@pytest.mark.parametrize("options", [dict(resident=["embedding", "block1-frozen"]), dict(in_place=True)], ids=str)
+def test_what_is_resident_is_not_uploaded_again_and_changes_no_bit(options):
+    units = TINY.units(RunOptions(lora=LoRA(rank=2, alpha=3)))
+    frozen = [segment.name for unit in units for segment in unit.segments() if not segment.trained]
+    options = options | dict(resident=frozenset(options.get("resident", frozen)))
+    with engine_of(units, keep=1) as plain, engine_of(units, keep=1, **options) as engine:
         for i in range(3):
             assert engine.step(*batches_of(i), ADAMW) == plain.step(*batches_of(i), ADAMW)
-            for name in options["stay"] if "in_place" not in options else ():
+            for name in options["resident"] if "in_place" not in options else ():
                 engine.states[name].weight.fill_(torch.nan)
         engine.drain()
         plain.drain()
         trained = {name: t for name, t in everything(plain.states).items() if "lora" in name}
         assert_same({name: everything(engine.states)[name] for name in trained}, trained)
-        head = engine.forward([batches_of(0)[0][0].x])[0]["lm_head.weight"]
+        head = engine.forward(batches_of(0)[0][:1], engine.units)[0]["lm_head.weight"]
         assert (head.data_ptr() == engine.states["head"].weight.data_ptr()) == ("in_place" in options)
 
 
@@ -193,7 +193,7 @@ def test_stored_adapters_on_a_packed_base_go_on(adapter):
     shutil.copytree(examples / adapter, "out/latest")
     train.main(["--init_from=resume", f"--dataset={CHATS}", "--max_iters=4"])
     assert log(key="loss") == pytest.approx(json.loads((examples / "expected.json").read_text())[adapter], rel=1e-5)
-    assert Folder("out/latest").adapter.base_checksum.startswith("packed-")
+    assert open_folder("out/latest").adapter.base_checksum.startswith("packed-")
 
 
 class Allocations(TorchDispatchMode):
@@ -276,10 +276,9 @@ def test_what_cannot_be_done_is_refused_with_a_way_out(tokens, monkeypatch):
         run(tokens, **LORA | dict(block_size=19), lora_targets="experts")
 
 
-def plan_for(name, *words):
+def desktop_plan(name, *words):
     s, _ = settings.read([published.stand_in(name, Path("shape"))[0], *DESKTOP, *words])
-    planner, c = Planner(s, Ranks()), find_origin(s, {}).shape
-    return planner.check(s, c), planner, planner.needs(s, c)
+    return plan_for(s)[1]
 
 
 @pytest.mark.parametrize(
@@ -292,32 +291,32 @@ def plan_for(name, *words):
     ],
 )
 def test_the_plan_fits_a_desktop(name, gpu, host, targets):
-    plan, *_ = plan_for(name, *flags(gpu_memory_gb=gpu, host_memory_gb=host, lora_targets=targets))
-    assert plan.chunk == 4096 and not plan.in_place
+    plan = desktop_plan(name, *flags(gpu_memory_gb=gpu, host_memory_gb=host, lora_targets=targets))
+    assert plan.placement.chunk == 4096 and not plan.placement.in_place
 
 
 def test_the_heads_chunk_shrinks_just_as_far_as_it_must():
-    chunks = [plan_for("openai/gpt-oss-20b", *flags(gpu_memory_gb=gb, host_memory_gb=24))[0].chunk for gb in (10, 8)]
-    assert chunks[0] == 2048 > chunks[1]
+    more, less = (desktop_plan("openai/gpt-oss-20b", *flags(gpu_memory_gb=gb, host_memory_gb=24)) for gb in (10, 8))
+    assert more.placement.chunk == 2048 > less.placement.chunk
 
 
 def test_spare_memory_goes_to_what_saves_most_time():
-    """A short step waits for the link, and a long one for its recompute."""
+    """A short step waits for PCIe, and a long one for its recompute."""
     machine = flags(machine="H100", host_memory_gb=100, batch_size=8)
     kept = []  # of the blocks that could keep their activations
     for tokens in (2048, 32768, 65536):
-        plan, planner, needs = plan_for("openai/gpt-oss-120b", *machine, f"--step_tokens={tokens}")
-        all_for_activations = planner._fit(needs, stays=False)
-        all_for_weights = planner._staying(needs, plan.roomy, plan.spill, 0)
-        seconds = [planner._seconds(needs, p) for p in (plan, all_for_activations, all_for_weights)]
+        plan = desktop_plan("openai/gpt-oss-120b", *machine, f"--step_tokens={tokens}")
+        all_for_activations = fit._place_activations(plan.sizes, plan.machine)
+        all_for_weights = fit._with_resident_weights(fit._changed(all_for_activations, keep=0))
+        seconds = [speed.seconds(p) for p in (plan, all_for_activations, all_for_weights)]
         assert seconds[0] == min(seconds) < max(seconds) and not plan.lacks()
-        kept.append(plan.keep / max(1, all_for_activations.keep))
+        kept.append(plan.placement.keep / max(1, all_for_activations.placement.keep))
     assert kept[0] < kept[-1]
 
 
 def test_on_a_spark_frozen_weights_are_counted_once():
-    plan, *_ = plan_for("openai/gpt-oss-120b", "--machine=SPARK", "--recompute=all")
-    assert plan.in_place and sum(plan.host.values()) < 92e9
+    plan = desktop_plan("openai/gpt-oss-120b", "--machine=SPARK", "--recompute=all")
+    assert plan.placement.in_place and sum(plan.host) < 92e9
 
 
 @pytest.mark.parametrize(("words", "least"), [("--machine=RTX4090", 2800), ("--machine=H200 --batch_size=8", 10000)])
@@ -333,21 +332,21 @@ def test_the_desktop_config_is_predicted_to_be_fast(words, least):
 )
 def test_the_plan_says_whether_a_quantised_release_would_fit(host, verdict):
     with pytest.raises(Refusal, match=f"A release in {verdict}"):
-        plan_for("Qwen/Qwen3-30B-A3B", *flags(gpu_memory_gb=24, host_memory_gb=host))
+        desktop_plan("Qwen/Qwen3-30B-A3B", *flags(gpu_memory_gb=24, host_memory_gb=host))
 
 
 def test_an_evaluation_leaves_all_the_weights_that_fit_on_the_device():
-    plan, *_ = plan_for(
+    plan = desktop_plan(
         "openai/gpt-oss-20b", "--machine=RTX5090", "--host_memory_gb=32", "--lora_rank=0", "--eval_only"
     )
-    assert plan.device["frozen weights"] == plan.host["weights"] < 14e9
+    assert plan.device.frozen_weights == plan.host.weights < 14e9
 
 
-def test_ranks_agree_on_what_stays(monkeypatch):
+def test_ranks_agree_on_what_is_resident(monkeypatch):
     s, _ = settings.read(flags(lora_rank=2, device="cpu", n_layer=1))
-    origin, device = find_origin(s, {}), Device()
-    roomy = replace(Planner(s, Ranks()).plan(s, origin.shape), in_place=False, device_free=2)
-    crowded = replace(roomy, stay=frozenset(["head"]), device_free=1)
-    monkeypatch.setattr(device.ranks, "agree", lambda plan: [plan, crowded])
-    with open_engine(s, origin, roomy, device) as engine:
-        assert len(roomy.stay) == 3 and engine._slots._homes.keys() == {"head"}
+    _, plan = plan_for(s)
+    roomy = plan.placement._replace(in_place=False)
+    crowded = roomy._replace(resident=frozenset(["head"]))
+    monkeypatch.setattr(plan.machine.ranks, "agree", lambda own: [own, (1, crowded)])
+    with open_engine(plan._replace(placement=roomy, machine=plan.machine._replace(device_free=2)), threads=1) as engine:
+        assert len(roomy.resident) == 3 and engine._weights._resident.keys() == {"head"}

@@ -177,7 +177,7 @@ def test_a_kill_during_the_replacement_is_completed_by_the_next_reader(monkeypat
     with pytest.raises(ZeroDivisionError):
         prepared("new", "in.txt")
     monkeypatch.setattr(os, "replace", real)
-    assert loader.Dataset("set").split("train", 3, 256).take(0, 1, 0).rows[0][0].tolist() == list(b"new")
+    assert loader.Dataset("set").split("train", 3, 256).take(0, 1, 0).items[0][0].tolist() == list(b"new")
 
 
 def test_folders_globs_val_and_the_summary(capsys):
@@ -246,10 +246,11 @@ def test_padding_is_small_and_long_conversations_are_reported():
     split = loader.Dataset("set").split("train", 512, 257)
     assert f"{sum(n // 3 + n + 22 > 513 for n in lengths)} of 400 conversations are longer" in split.note
     for size in (4, 64):
-        rows = split.take(0, size, 0)
-        batches = [batch for rank in range(3) for batch in rows.batches(4, rank, 3)]
-        assert rows.tokens >= 0.9 * sum(b.x.numel() for b in batches) and max(b.x.numel() for b in batches) <= 4 * 512
-        assert sum(int((b.y >= 0).sum()) for b in batches) == rows.targets
+        sequences = split.take(0, size, 0)
+        batches = [batch for rank in range(3) for batch in sequences.batches(4, rank, 3)]
+        assert sequences.tokens >= 0.9 * sum(b.x.numel() for b in batches)
+        assert max(b.x.numel() for b in batches) <= 4 * 512
+        assert sum(int((b.y >= 0).sum()) for b in batches) == sequences.targets
 
 
 @pytest.mark.slow

@@ -15,7 +15,8 @@ import torch
 from helpers import ROOT, SMALL, assert_same, finish, flags, log, run, saved, start, wait_for_steps
 
 import train
-from checkpoint import folder as checkpoint
+from checkpoint.folder import STATE, open_folder
+from common import fingerprint
 from common.errors import Refusal
 from engine import disk
 from engine.device import host_empty
@@ -99,8 +100,8 @@ def test_a_signal_saves_and_stops(number, tokens, monkeypatch):
 def test_a_second_run_is_refused_and_a_second_ctrl_c_quits_at_once(tokens):
     script = Path("slow.py").absolute()
     script.write_text(
-        f"import sys, time\nsys.path.insert(0, {str(ROOT)!r})\nimport train\nfrom checkpoint import writing\n"
-        "writing.write = lambda *_: print('saving', file=sys.stderr) or time.sleep(600)\ntrain.main(sys.argv[1:])"
+        f"import sys, time\nsys.path.insert(0, {str(ROOT)!r})\nimport train\nfrom checkpoint import save\n"
+        "save.write = lambda *_: print('saving', file=sys.stderr) or time.sleep(600)\ntrain.main(sys.argv[1:])"
     )
     process = start(script, *flags(**SMALL | dict(max_iters=10**6, eval_iters=0), dataset=tokens))
     wait_for_steps(process, 2)
@@ -122,7 +123,7 @@ def test_a_checkpoint_opens_under_the_other_dtype(tokens):
         run(tokens, ours, dtype=ours, max_iters=3)
         assert_same(saved(f"{ours}/latest", torch.bfloat16), saved(f"{ours}/latest", torch.float32))
         run(tokens, ours, dtype=other)
-        assert checkpoint.Folder(f"{ours}/latest").config["torch_dtype"] == other
+        assert open_folder(f"{ours}/latest").config["torch_dtype"] == other
     assert log("float32", "loss") == pytest.approx(log("bfloat16", "loss"), abs=0.01)
 
 
@@ -196,13 +197,24 @@ def test_a_copy_without_links_resumes(tokens):
 def test_a_checkpoint_that_does_not_match_is_refused(more, message, tokens):
     before = run(tokens, max_iters=3)
     if more == "format":
-        (path := Path("out/latest", checkpoint.STATE)).write_text(
-            json.dumps(json.loads(path.read_text()) | {"format": 2})
-        )
+        (path := Path("out/latest", STATE)).write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
     if more == "missing":
         Path("out/latest/optimizer/block1.state").unlink()
     with pytest.raises(Refusal, match=message):
         run(tokens, **more if isinstance(more, dict) else {})
+    assert log() == before
+
+
+def test_a_recorded_setting_that_this_code_lacks_is_refused_by_name(tokens):
+    before = run(tokens, max_iters=3)
+    state = json.loads((path := Path("out/latest", STATE)).read_text())
+    state["settings"]["label_smoothing"] = 0.1
+    path.write_text(json.dumps(state | {"checksum": fingerprint.of_record(state)}))
+    message = "saved with the setting label_smoothing, which this nanomega does not have"
+    with pytest.raises(Refusal, match=message):
+        train.main(["--init_from=resume", "--max_iters=6"])
+    with pytest.raises(Refusal, match=message):
+        run(tokens)
     assert log() == before
 
 
@@ -234,7 +246,7 @@ def test_stored_checkpoints_with_settings_and_checksums_keep_opening(name, losse
 
 
 def test_reads_from_any_place_in_a_file(monkeypatch):
-    monkeypatch.setattr(disk, "_DETOUR", 8192)
+    monkeypatch.setattr(disk, "_BOUNCE", 8192)
     monkeypatch.setattr(disk, "_thread", threading.local())
     random = np.random.default_rng(0)
     Path("file").write_bytes(content := random.bytes(50_001))

@@ -22,12 +22,13 @@ from test_pretrained import our_logits
 
 import sample
 import train
-from checkpoint import folder as checkpoint
+from checkpoint.folder import open_folder
 from checkpoint.outdir import OutDir
 from common.errors import Refusal
 from data import loader
 from engine import disk
 from engine.device import host_empty
+from runs import build
 
 LORA = dict(lora_rank=2, learning_rate=0.02)
 SLOW_DECLINE = dict(learning_rate=8, weight_decay=0, warmup_iters=60, lr_decay_iters=99, max_iters=24, eval_interval=2)
@@ -114,20 +115,20 @@ def test_an_untrained_step_0_replaces_no_trained_model(tokens):
 
 
 @pytest.mark.parametrize("change", [dict(eval_iters=1), dict(batch_size=1), dict(block_size=8), "val.bin"])
-def test_the_best_is_replaced_only_by_what_is_better_on_the_same_rows(change, tokens):
-    """The model learns some of the validation text and then overfits; and the rows that follow the first are harder."""
-    rows = np.array([*b"The keeper", *[200] * 7] * 9, np.uint16)
-    rows.tofile(tokens / "val.bin")
+def test_the_best_is_replaced_only_by_what_is_better_on_the_same_examples(change, tokens):
+    """The model learns some of the validation text and then overfits; and the later sequences are harder."""
+    ids = np.array([*b"The keeper", *[200] * 7] * 9, np.uint16)
+    ids.tofile(tokens / "val.bin")
     usual = dict(always_save_checkpoint=False, min_lr=0.1, eval_interval=1)
     run(tokens, **usual, max_iters=9)
     best = Path("out/best").resolve()
     if change == "val.bin":
-        np.where(rows == 200, 201, rows)[3:].tofile(tokens / "val.bin")
+        np.where(ids == 200, 201, ids)[3:].tofile(tokens / "val.bin")
     change = {} if change == "val.bin" else change
     its_loss = run(tokens, "look", init_from=best, eval_only=True, **change)[0]["val_loss"]
     run(tokens, **usual, max_iters=10, **change)
     assert log(key="val_loss")[-1] > its_loss and Path("out/best").resolve() == best
-    assert checkpoint.Folder("out/latest").state["progress"]["best_val_loss"] == its_loss
+    assert open_folder("out/latest").state["progress"]["best_val_loss"] == its_loss
 
 
 def test_evaluating_the_best_again_changes_no_bit_of_the_run(tokens):
@@ -227,14 +228,14 @@ def test_a_source_is_known_by_its_content(tokens):
 @pytest.mark.parametrize("reader", ["sample", "train", "adapter"])
 def test_a_checkpoint_is_whole_for_as_long_as_it_is_read(reader, tokens, monkeypatch):
     run(tokens, max_iters=3)
-    expected, real = loss_of("out/latest"), checkpoint.Folder.load
+    expected, real = loss_of("out/latest"), build.load
 
     def once_the_run_has_saved_again(*args, **options):
-        monkeypatch.setattr(checkpoint.Folder, "load", real)
+        monkeypatch.setattr(build, "load", real)
         run(tokens)
-        real(*args, **options)
+        return real(*args, **options)
 
-    monkeypatch.setattr(checkpoint.Folder, "load", once_the_run_has_saved_again)
+    monkeypatch.setattr(build, "load", once_the_run_has_saved_again)
     if reader == "sample":
         sample.main(["--tokenizer=bytes", "--max_new_tokens=1", "--device=cpu"])
     else:
@@ -262,10 +263,10 @@ def test_a_folder_of_runs_works_where_it_is(how, tokens, monkeypatch):
         shutil.copytree(tokens, "project/tokens")
         np.ones(999, np.uint16).tofile("project/tokens/train.bin")
     monkeypatch.chdir("deeper/there")
-    assert checkpoint.Folder("lora/latest").base.path == Path("full/latest").resolve()
+    assert open_folder("lora/latest").base.path == Path("full/latest").resolve()
     work(4)
     train.main(["--init_from=resume", "--out_dir=full", "--max_iters=7"])
-    state = checkpoint.Folder("full/latest").state
+    state = open_folder("full/latest").state
     assert state["data"]["folder"] == str(Path("tokens").resolve()) and state["progress"]["rows"] == 14
     assert loss_of("lora/latest") == log("lora", "val_loss")[-1] and step_of("tuned/latest") == 4
 
@@ -329,7 +330,7 @@ def test_a_merge_prepares_no_data_and_leaves_the_context_alone(tokens, monkeypat
     monkeypatch.setattr(loader, "Dataset", None)
     for _ in range(2):
         train.main(["--init_from=out/latest", "--max_iters=0", "--save_optimizer=False", "--out_dir=m", "--overwrite"])
-    assert checkpoint.Folder("m/latest").config["max_position_embeddings"] == 16
+    assert open_folder("m/latest").config["max_position_embeddings"] == 16
     torch.testing.assert_close(our_logits("m/latest", X), our_logits("out/latest", X), rtol=0, atol=1e-5)
 
 
@@ -354,14 +355,14 @@ def test_the_plans_disk_counts_what_is_carried(tokens, monkeypatch):
 
 
 def test_writes_to_any_place_in_a_file(monkeypatch):
-    monkeypatch.setattr(disk, "_DETOUR", 8192)
+    monkeypatch.setattr(disk, "_BOUNCE", 8192)
     monkeypatch.setattr(disk, "_thread", type(disk._thread)())
     chance, expected = np.random.default_rng(0), bytearray(1 << 17)
     Path("file").write_bytes(expected)
     memory = host_empty(1 << 16, torch.uint8).random_().numpy()
     for _ in range(200):
         at, n, shift = (int(chance.integers(1, 7) * 4096 + chance.choice([0, 0, 0, 256, 6])) for _ in range(3))
-        disk._write_from(memory[shift : shift + n], Path("file"), at)
+        disk.write_from(memory[shift : shift + n], Path("file"), at)
         expected[at : at + n] = memory[shift : shift + n].tobytes()
     assert Path("file").read_bytes() == expected
 
@@ -378,10 +379,10 @@ def test_no_sequence_of_accidents_among_several_runs_loses_what_was_reported(see
     starts |= {"lora": dict(init_from="full/latest", **LORA), "lora2": dict(init_from="tuned/best", **LORA)}
     reported, at_risk = {}, {}
 
-    def save(out, engine, progress, *args, **options):
-        if not options.get("diverged"):
+    def save(out, states, progress, files, save_as, record, links):
+        if "diverged" not in links:
             at_risk[out.path.name] = log(out.path, "val_loss")[-1]  # it may become whole, and not be reported
-        message = real_save(out, engine, progress, *args, **options)
+        message = real_save(out, states, progress, files, save_as, record, links)
         if message.startswith("saved"):
             reported[out.path.name] = at_risk.pop(out.path.name)
         return message

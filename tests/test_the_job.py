@@ -82,7 +82,7 @@ def test_a_schedule_resumes_exactly_and_the_later_warm_up_counts(tokens):
     run(tokens, max_iters=3, **usual)
     train.main(["--init_from=resume", "--max_iters=6"])
     assert log() == run(tokens, "whole", **usual) and log(key="lr").index(3e-3) == 3
-    assert settings.read(["--warmup_ratio=0.5", "--warmup_iters=7"])[0]._warmup_and_end()[0] == 7
+    assert settings.read(["--warmup_ratio=0.5", "--warmup_iters=7"])[0].warmup_end == 7
 
 
 def numbers_in(split):
@@ -124,7 +124,7 @@ def test_a_long_document_among_conversations_is_trained_on_whole():
         ]
     )
     split = loader.Dataset("set").split("train", 128, 257)
-    documents = [y for _, y in split.take(0, len(split), 0).rows if y.min() >= 0]
+    documents = [y for _, y in split.take(0, len(split), 0).items if y.min() >= 0]
     assert sorted(i for y in documents for i in y) == sorted([*TEXT.encode()[1:], 256]) and not split.note
 
 
