@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import inspect
+import re
 import sys
 import threading
 import types
@@ -14,28 +15,54 @@ import torch
 from devices import Serial
 from helpers import ADAMW, ROOT, TINY, assert_same, batches_of, engine_of, everything
 from simulated_gpu import SimulatedGpu, TwoRanks
+from test_layout import source_files
 
 import stream
 from common.errors import Refusal
 from engine.device import Device, host_empty, wait
 from engine.disk import Scratch
+from engine.gradients import Clip
 from engine.lanes import Lanes
-from layers.lora import Tuning
+from engine.placement import Placement
+from engine.runner import Runner
+from layers.lora import LoRA
 from layers.quantised import Packing
+from model import GPT
 
-ADAPTED = replace(TINY, tuning=Tuning(frozenset({"model.layers.0.self_attn.q_proj.weight"}), rank=2, alpha=3))
+
+def size_penalty(totals):
+    size = totals["size"].square().sum()
+    return size, {"size": size}
+
+
+class Penalised(GPT):
+    def forward(self, w, x, notes):
+        y = super().forward(w, x, notes)
+        notes.note("size", y.square().mean(-1))
+        return y
+
+    def block(self, layer):
+        return super().block(layer).with_penalty({"size": ()}, size_penalty)
+
+
+ADAPTED = dict(lora=LoRA(2, 3), frozen=frozenset({"model.layers.0.self_attn.q_proj.weight"}))
 UP = frozenset((f"model.layers.{i}.mlp.up_proj.weight", Packing("fp8", (1, 24, 16), (8, 8))) for i in range(3))
-PACKED = replace(TINY, tuning=Tuning(rank=2, alpha=3, packed=UP))
 SETUPS = {
     "running, spilled, two ranks": dict(clip_mode="running", spill=3, ranks=TwoRanks, dtype=torch.bfloat16),
-    "global, tied, dropout, kept": dict(clip_mode="global", keep=2, c=replace(TINY, tie_embeddings=True, dropout=0.1)),
-    "running, tiled, on disk": dict(
-        clip_mode="running", spill=1, keep=1, roomy=True, c=replace(TINY, tile=6, dropout=0.1), disk=True
+    "global, tied, dropout, kept": dict(
+        clip_mode="global", keep=2, model=replace(TINY, tie_embeddings=True, dropout=0.1)
     ),
-    "adapters, two ranks": dict(clip_mode="global", c=ADAPTED, spill=1, keep=1, ranks=TwoRanks),
-    "packed, and some of it stays": dict(clip_mode="running", c=PACKED, keep=2, stay=["head", "block1-packed"]),
+    "running, tiled, on disk": dict(
+        clip_mode="running", spill=1, keep=1, cache_attention=True, model=replace(TINY, dropout=0.1), tile=6, disk=True
+    ),
+    "adapters, two ranks": dict(clip_mode="global", spill=1, keep=1, ranks=TwoRanks, **ADAPTED),
+    "packed, and some of it resident": dict(
+        clip_mode="running", lora=LoRA(2, 3), packed=UP, keep=2, resident=frozenset({"head", "block1-packed"})
+    ),
+    "a penalty, two ranks": dict(clip_mode="running", model=Penalised(**vars(TINY)), ranks=TwoRanks),
 }
-ENGINE = ["engine.lanes", "engine.gradients", "engine.activations", "stream"]  # each imports only those before it
+# Each imports only those before it.
+ENGINE = ["engine.lanes", "engine.gradients", "engine.activations", "engine.weights", "stream"]
 SOURCES = {name: (ROOT / f"{name.replace('.', '/')}.py").read_text() for name in ENGINE}
 WAITS = [
     (name, node.lineno)
@@ -56,8 +83,10 @@ def train(setup, simulated=True, delay_seed=None, kind=stream.Engine):
         engine = stack.enter_context(engine_of(device=device, **options))
         if simulated:  # the engine's device buffers must be made under the watch
             stack.enter_context(device.watch())
-            options = {k: v for k, v in options.items() if k not in ("c", "kind", "scratch")}
-            engine = stack.enter_context(contextlib.closing(kind(engine.units, engine.states, device, **options)))
+            placement = Placement(**{name: options[name] for name in Placement._fields if name in options})
+            clip = Clip(options["grad_clip"], options["clip_mode"])
+            engine = kind(engine.units, engine.states, device, Runner(), placement, clip)
+            stack.callback(engine.close)
         results = [engine.step(*steps[0], ADAMW, 0), engine.loss(steps[2][0]), engine.step(*steps[1], ADAMW, 1)]
         results.append(engine.step(*steps[2], ADAMW, 2))
         engine.drain()
@@ -82,12 +111,21 @@ def test_no_fault_and_equal_bits_under_random_delays(setup, delay_seed):
 def test_taking_out_any_wait_is_caught(module, line, monkeypatch):
     lines = SOURCES[module].splitlines()
     assert "#" in lines[line - 1], "a wait says which hazard it prevents"
-    lines[line - 1] = lines[line - 1].partition("wait(")[0] + "pass"
+    lines[line - 1] = lines[line - 1].replace("wait(", "(", 1)  # what it waited for still runs
     for name, source in (SOURCES | {module: "\n".join(lines)}).items():
         monkeypatch.setitem(sys.modules, name, mutant := types.ModuleType(name))
         exec(source, vars(mutant))
-    gpu, *_ = train(next(iter(SETUPS)), kind=mutant.Engine)
-    assert any(fault.startswith("race") for fault in gpu.faults)
+    setups = ("running, spilled, two ranks", "a penalty, two ranks")  # only the second reaches Lanes.all_reduce
+    assert any(fault.startswith("race") for setup in setups for fault in train(setup, kind=mutant.Engine)[0].faults)
+
+
+def test_every_wait_is_among_those_that_are_taken_out():
+    calling = [
+        path
+        for path in source_files()
+        if path.parent.name == "engine" and re.search(r"(?<!def )\bwait\(", path.read_text())
+    ]
+    assert {f"engine.{path.stem}" for path in calling} | {"stream"} == {module for module, _ in WAITS}
 
 
 def test_adam_that_runs_late_clips_by_the_shares_of_its_own_step():
@@ -175,7 +213,7 @@ def test_the_cuda_calls_exist_in_this_torch():
     """The stand-in would accept a call that torch does not."""
     names = {
         node.attr
-        for path in (*ROOT.glob("*.py"), *ROOT.glob("configure/*.py"), *ROOT.glob("benchmarks/*.py"))
+        for path in source_files()
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("torch.cuda", "self.cuda")
     }
