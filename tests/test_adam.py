@@ -15,18 +15,18 @@ import torch
 from helpers import ROOT, assert_same, everything
 
 import cpu_adam
-import model
 from benchmarks.reference import tensors
 from cpu_adam import AdamW
 from engine import state
 from engine.device import Device, host_empty
 from engine.state import Planes
+from layers.unit import Unit
 
 DTYPES = [torch.float32, torch.bfloat16]
 
 
 def states_of(shapes, dtype):
-    unit = model.Unit("unit", shapes, None, lambda name, n, generator: torch.randn(n, generator=generator))
+    unit = Unit("unit", shapes, None, lambda name, n, generator: torch.randn(n, generator=generator))
     state.initialise(states := state.allocate([unit], Device(dtype=dtype)), 0)
     return states
 

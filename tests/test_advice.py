@@ -44,13 +44,33 @@ def test_every_suggestion_fits_when_it_is_pasted(seed):
         assert ways_out([*words, f"--host_memory_gb={host}", *way]) is None, way
 
 
-def test_suggestions_begin_with_what_keeps_the_run_as_it_is():
+def test_suggestions_begin_with_what_keeps_the_run_as_it_is(capsys):
     words = [*published.stand_in("meta-llama/Llama-3.1-70B", Path("shape"))[:1], "--block_size=4096", "--batch_size=4"]
-    on_disk, adapters, _ = ways_out([*words, "--gpu_memory_gb=80", "--host_memory_gb=512"])
-    assert "--state_dir=scratch" in on_disk and 300 < int(on_disk[-1].removeprefix("--state_ram_gb=")) < 360
+    words += ["--gpu_memory_gb=80", "--host_memory_gb=512"]
+    on_disk, adapters, _ = ways_out(words)
+    capsys.readouterr()
+    assert "--state_dir=scratch" in on_disk and ways_out([*words, *on_disk]) is None
+    assert 300 < int(re.search(r"--state_ram_gb=(\d+)", capsys.readouterr().out)[1]) < 360
     assert adapters == ["--lora_rank=16"]
-    long_rows = flags(batch_size=1, block_size=16384, gpu_memory_gb=21, host_memory_gb=512)
-    assert ways_out(["configure/gpt32b.py", *long_rows]) == [["--tile_size=4096"], []]  # and RAM is not what lacks
+    long = flags(batch_size=1, block_size=16384, gpu_memory_gb=21, host_memory_gb=512)
+    assert ways_out(["configure/gpt32b.py", *long]) == [["--tile_size=4096"], []]  # and RAM is not what lacks
+
+
+def test_without_a_gpu_the_120b_config_says_what_it_needs_on_an_h200(monkeypatch, capsys):
+    monkeypatch.setattr("common.gpu.count", lambda: 0)
+    monkeypatch.setattr("common.gpu._refuse_unusable", lambda: None)
+    monkeypatch.setattr("common.host.free_memory", lambda: 16 * 10**9)
+    with pytest.raises(Refusal, match="this machine has no GPU") as refusal:
+        train.main(["configure/gpt120b.py"])
+    message = str(refusal.value)
+    assert "smaller model" not in message and "n_layer" not in message
+    needs = r"On an H200 it needs ([\d.,]+ GB) of GPU memory and ([\d.,]+ GB) of RAM\. To see that plan, add (.*)"
+    device, host, dry_run = re.search(needs, message).groups()
+    assert re.fullmatch(r"--dry_run=True --machine=H200 --host_memory_gb=\d+", dry_run)
+    capsys.readouterr()
+    train.main(["configure/gpt120b.py", *dry_run.split()])  # a plan that does not fit is refused
+    plan = " ".join(capsys.readouterr().out.split())
+    assert f"device {device} of 141.0 GB" in plan and f"host {host} of" in plan and not list(Path().iterdir())
 
 
 @pytest.mark.parametrize("words", ["gpt7b.py", "gpt120b.py", "gpt120b.py --state_dir=s --state_ram_gb=500"])

@@ -14,7 +14,6 @@ from published import SHAPES
 
 import bench
 import cpu_adam
-import model
 import train
 from benchmarks import baselines, memory, step
 from benchmarks.isolate import Failed, isolated
@@ -44,7 +43,8 @@ def test_the_step_beside_baselines_with_its_timeline():
 
 
 def test_a_baseline_that_cannot_fit_is_reported():
-    huge = bench.settings.read([*TINY, "--n_embd=65536", "--n_layer=999"], bench.Options)[0]
+    words = ["--n_embd=65536", "--n_layer=99", "--host_memory_gb=1e6"]  # the plan fits, so the baseline gets its turn
+    huge = bench.settings.read([*TINY, *words], bench.Options)[0]
     assert "out of memory" in step.race(huge, ["resident"])["resident"]["failed"]
     with pytest.raises(Failed, match="out of memory"):
         isolated(bytearray, 2**62)
@@ -100,7 +100,7 @@ def test_a_prediction_follows_the_rates_given():
 
 
 def test_a_baseline_with_a_chunked_head_and_checkpointing_has_the_plain_gradients():
-    units = model.units(helpers.TINY)
+    units = helpers.TINY.units()
     tuned = baselines.MixedPrecision(baselines.tuned(units, compile=False, checkpointing=True, chunk=4), Device(), 0)
     oracle = Resident(units, tuned.weights, Device())
     assert tuned.backward(*batches_of(0)) == pytest.approx(oracle.backward(*batches_of(0)), rel=1e-6)

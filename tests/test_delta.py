@@ -55,7 +55,7 @@ def test_in_bfloat16_the_error_is_rounding(keys):
         assert (ours - expected).norm() < 0.03 * expected.norm() or (name, keys) == ("g", "all the same")
 
 
-def test_memory_grows_linearly_with_the_row():
+def test_memory_grows_linearly_with_the_sequence():
     peaks = []
     for length in (256, 1024):
         tensors = inputs(length, 0.05, torch.float32)

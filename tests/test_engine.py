@@ -88,8 +88,8 @@ def test_sums_over_tokens_chunks_and_tiles_are_fp32(tile):
 def test_tiles_replay_their_dropout_masks(monkeypatch):
     """The oracle draws the same masks, tile by tile, under plain autograd."""
 
-    def plainly(f, tile, w, *xs):
-        pieces = zip(*(x.split(tile // xs[0].size(0), dim=1) for x in xs))
+    def plainly(f, cuts, w, *xs):
+        pieces = zip(*(x.split(cuts.starts.step, dim=1) for x in xs))
         return tuple(torch.cat(parts, dim=1) for parts in zip(*(f(w, *piece) for piece in pieces)))
 
     with engine_of(MODELS["tiles and dropout"]) as engine:

@@ -4,7 +4,6 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,21 +18,22 @@ import model
 from benchmarks import gradcheck
 from benchmarks.gradcheck import streamed_gradients
 from benchmarks.reference import Resident, tensors
-from checkpoint import folder as checkpoint
+from checkpoint.folder import open_folder
 from common.errors import Refusal
 from configure import settings
 from data import loader
-from engine.batch import PaddedBatch, real_tokens
+from engine.batch import Batch
 from engine.device import Device
 from engine.runner import Runner
+from layers.architecture import RunOptions
 from layers.attention import attend
 from layers.costs import Costs, Load
-from layers.lora import Tuning
+from layers.lora import LoRA
+from layers.measure import unit_costs
 from layers.notes import Notes
 from layers.unit import Side
 from model import GPT
 from runs import selfcheck
-from stream import Batch
 
 WAYS = {
     "kept": (0, dict(keep=3)),
@@ -71,15 +71,15 @@ def test_a_block_that_saves_512_times_its_input_is_refused_where_it_does_not_fit
 @pytest.mark.parametrize("variant", [*FAMILIES, "adapters"])
 @pytest.mark.parametrize("tile", [0, 48])
 def test_measured_flop_are_those_that_a_real_block_launches(variant, tile):
-    c = replace(TINY, tuning=Tuning(rank=2, alpha=2)) if variant == "adapters" else shape_of(variant)
-    unit = model.units(replace(c, tile=tile, windows=()))[2]
+    c, lora = (TINY, LoRA(2, 2)) if variant == "adapters" else (shape_of(variant), None)
+    unit = replace(c, windows=()).units(RunOptions(tile=tile, lora=lora))[2]
     w = {name: torch.randn(shape, requires_grad=name in unit.trained) for name, shape in unit.shapes.items()}
     grouped = lambda a, b, ends, out_shape: 2 * a[0] * a[1] * b[-1]  # noqa: E731
-    ours = {torch.ops.nanomega.product_by_rows: grouped, torch.ops.nanomega.product_by_groups: grouped}
+    ours = {torch.ops.nanomega.grouped_mm: grouped, torch.ops.nanomega.grouped_mm_dw: grouped}
     with FlopCounterMode(display=False, custom_mapping=ours) as counter:
-        unit.template(w, torch.randn(2, 128, c.n_embd, requires_grad=True)).sum().backward()
-    costs = unit.costs(Load(256, 128, 4))
-    assert costs.model_flop - 3 * costs.attention + costs.repeated == pytest.approx(counter.get_total_flops())
+        unit.template(w, torch.randn(2, 128, c.n_embd, requires_grad=True), Notes()).sum().backward()
+    costs = unit_costs(unit, Load(256, 128, 4))
+    assert costs.model_flop - 3 * costs.attention_flop + costs.repeated_flop == pytest.approx(counter.get_total_flops())
 
 
 def with_item(self, w, x, notes):
@@ -131,7 +131,7 @@ def mixes_tokens(self, w, x, notes):
 def test_gradcheck_names_a_template_that_is_not_pure_or_not_token_wise(forward, message, building):
     building(type("Impure", (GPT,), dict(forward=forward)))
     with pytest.raises((Refusal, SystemExit), match=message):
-        gradcheck.main(["--device=cpu", "--n_layer=1"])
+        gradcheck.main(["--device=cpu", "--n_layer=1", "--threads=1"])
 
 
 class Sided(GPT):
@@ -166,7 +166,6 @@ class Sided(GPT):
 
 def weighted(seed, *shapes):
     batches, n = batches_of(seed, *shapes)
-    batches = [PaddedBatch(*batch) for batch in batches]
     for batch in batches:
         batch.side = {"weights": torch.rand(batch.x.shape)}
     return batches, n
@@ -183,7 +182,7 @@ def by_hand(c, weights, batches, n):
                 *c.qkv(own, c.norm(own, "input_layernorm", x), Notes(positions=torch.arange(x.size(1))[None]))
             )
             x = x + model.linear(own, "self_attn.o_proj", attended)
-            y = model.mlp(own, c.norm(own, "post_attention_layernorm", x) + start * (layer != 1))
+            y = model.swiglu(own, "mlp", c.norm(own, "post_attention_layernorm", x) + start * (layer != 1))
             early = y.sum(-1) if layer == 0 else early  # noqa: F821
             x = x + (y * early.cos()[..., None] if layer == 2 else y)
         losses = F.cross_entropy(c.logits(w, x + start).mT, batch.y, reduction="none")
@@ -195,9 +194,9 @@ def by_hand(c, weights, batches, n):
 @pytest.mark.parametrize("frozen", ["none", "model.embed", ("model.embed", "model.layers.0")])
 def test_side_tensors_have_their_gradients_and_reach_evaluation(way, frozen):
     tile, options = WAYS[way]
-    names = frozenset(name for unit in model.units(TINY) for name in unit.named if name.startswith(frozen))
-    c, (batches, n) = Sided(**vars(TINY) | dict(tile=tile, tuning=Tuning(names))), weighted(0)
-    with engine_of(c, chunk=4, **options) as engine:
+    names = frozenset(name for unit in TINY.units() for name in unit.full_shapes if name.startswith(frozen))
+    c, (batches, n) = Sided(**vars(TINY)), weighted(0)
+    with engine_of(c, tile=tile, frozen=names, chunk=4, **options) as engine:
         weights = tensors(engine.states)
         loss, gradients = streamed_gradients(engine, batches, n)
         assert engine.loss(batches) / n == pytest.approx(loss, rel=1e-6)
@@ -220,7 +219,7 @@ class Noisy(GPT):
 def test_side_tensors_and_noise_are_compiled_once_for_every_length_and_step():
     torch._dynamo.reset()
     c = type("Both", (Sided, Noisy), {})(**vars(TINY))
-    with engine_of(c, runner=Runner(compile=True, ragged=True), keep=1) as engine:
+    with engine_of(c, runner=Runner(compile=True, dynamic_shapes=True), keep=1) as engine:
         graphs = []
         for seed, shapes in enumerate([((2, 9), (3, 5)), ((4, 11), (5, 3))]):
             check_gradients(engine, *weighted(seed, shapes), tolerance=2e-5)
@@ -238,7 +237,7 @@ def test_noise_belongs_to_the_step_and_is_off_in_evaluation():
         (6, [Batch(x[:1], y[:1]), Batch(x[1:], y[1:], 1)], 0),
         (0, [Batch(x, y)], 1),
     ]:
-        with engine_of(Noisy(**vars(TINY) | dict(tile=tile))) as engine, engine_of(TINY) as plain:
+        with engine_of(Noisy(**vars(TINY)), tile=tile) as engine, engine_of(TINY) as plain:
             assert engine.loss(batches) == pytest.approx(plain.loss(batches), rel=1e-6)
             check_gradients(engine, batches, 36)
             losses.append(engine.step(batches, 36, ADAMW, key).loss)
@@ -260,17 +259,18 @@ def test_a_penalty_reaches_every_family_and_adds_to_the_balance_loss(variant, ti
     def wired(self, units):
         return [units[0], *(unit.with_penalty({"size": ()}, size_penalty) for unit in units[1:-1]), units[-1]]
 
-    c, (batches, n) = shape_of(variant, tile=tile), batches_of(0)
-    with engine_of(forked(c, forward=forward, wired=wired)) as engine, engine_of(c) as plain:
+    c, (batches, n) = shape_of(variant), batches_of(0)
+    fork = forked(c, forward=forward, wired=wired)
+    with engine_of(fork, tile=tile) as engine, engine_of(c, tile=tile) as plain:
         ours, usual = (streamed_gradients(it, batches, n)[1] for it in (engine, plain))
         assert engine.figures.keys() == {"size", *plain.figures} and engine.figures["size"] > 0
         w = {name: t.requires_grad_() for name, t in tensors(plain.states).items()}
     for batch in batches:
         x = batch.x
-        for unit in model.units(replace(c, tile=0))[:-1]:
-            x = unit.template({name: w[unit.prefix + name] for name in unit.shapes}, x)
+        for unit in c.units()[:-1]:
+            x = unit.template({name: w[unit.prefix + name] for name in unit.shapes}, x, Notes())
             if unit.name != "embedding":
-                (x.square().mean(-1) * real_tokens(batch)).sum().backward(retain_graph=True)
+                (x.square().mean(-1) * batch.mask).sum().backward(retain_graph=True)
     assert_near(ours, {name: g if w[name].grad is None else g + w[name].grad for name, g in usual.items()}, 1e-3)
 
 
@@ -289,7 +289,10 @@ def with_statistics(index):
         (dict(loss=noting_loss), "head notes or gives size, but its unit does not declare"),
         (dict(loss=noting_loss, wired=with_statistics(-1)), "the head cannot have statistics"),
         (dict(wired=with_statistics(1)), "block0 declares size, but its template never notes"),
-        (dict(wired=lambda _, units: [replace(units[0], penalty=size_penalty), *units[1:]]), "no unit declares stat"),
+        (
+            dict(wired=lambda _, units: [replace(units[0], penalties=(size_penalty,)), *units[1:]]),
+            "no unit declares stat",
+        ),
     ],
 )
 def test_a_statistic_that_would_be_ignored_is_refused(parts, message, tokens, building):
@@ -304,7 +307,7 @@ def test_a_field_that_a_fork_sets_is_saved(fields, tokens, building):
     whole = run(tokens, "whole")
     run(tokens, max_iters=3)
     assert run(tokens) == whole
-    assert fields.items() <= vars(checkpoint.Folder("out/latest").shape).items()
+    assert fields.items() <= vars(open_folder("out/latest").model).items()
 
 
 def test_a_field_that_the_run_would_overrule_is_refused(tokens, building):
@@ -316,7 +319,7 @@ def test_a_field_that_the_run_would_overrule_is_refused(tokens, building):
 def test_a_checkpoint_opens_as_its_subclass_and_never_imports_one(tokens, building):
     building(Noisy)
     run(tokens)
-    assert type(checkpoint.Folder("out/latest").shape) is Noisy
+    assert type(open_folder("out/latest").model) is Noisy
     building(GPT)
     with pytest.raises(Refusal, match="has __class__=.*Noisy"):
         run(tokens)
@@ -326,24 +329,23 @@ def test_a_checkpoint_opens_as_its_subclass_and_never_imports_one(tokens, buildi
         path.write_text(json.dumps(config | {"nanomega": {"class": name}}))
         with pytest.MonkeyPatch.context() as patch, pytest.raises(Refusal, match=f"the class {name}"):
             patch.setattr(sys, "path", [".", *sys.path])
-            checkpoint.Folder("out/latest")
+            open_folder("out/latest")
     assert not Path("executed").exists()
 
 
 def test_padding_stays_padding_in_a_batch_that_is_built_anew():
-    rows = loader.Dataset(str(ROOT / "tests/stored/format1/data")).split("train", 96, 257).take(0, 8, 0)
-    padded = [batch for batch in rows.batches(8, multiple=64) if not batch.real.all()]
+    sequences = loader.Dataset(str(ROOT / "tests/stored/format1/data")).split("train", 96, 257).take(0, 8, 0)
+    padded = [batch for batch in sequences.batches(8, multiple=64) if not batch.mask.all()]
     assert padded
     for batch in padded:
-        assert real_tokens(batch._replace(x=batch.x + 1)).equal(batch.real)
-        assert real_tokens(Batch(batch.x.clone(), batch.y.clone())).equal(batch.real)
-        assert real_tokens(batch._replace(x=batch.x[:, :-3], y=batch.y[:, :-3])).equal(batch.real[:, :-3])
+        assert replace(batch, x=batch.x + 1).mask.equal(batch.mask)
+        assert replace(batch, x=batch.x[:, :-3], y=batch.y[:, :-3]).mask.equal(batch.mask[:, :-3])
 
 
 @pytest.fixture
 def optimizer(monkeypatch):
     monkeypatch.setattr(cpu_adam, "kernel", lambda: None)
-    return lambda rule: monkeypatch.setattr(cpu_adam, "_torch_update", rule)
+    return lambda rule: monkeypatch.setattr(cpu_adam, "torch_update", rule)
 
 
 def test_an_optimizer_draws_random_numbers_only_from_a_generator_of_its_own(tokens, optimizer):
@@ -394,7 +396,7 @@ class ValueTable(GPT):
 @pytest.mark.parametrize("frozen", [(), ("model.embed_tokens.weight",)])
 def test_a_side_tensor_may_be_any_view_and_come_from_beside_a_frozen_table(frozen):
     batches, n = batches_of(0)
-    with engine_of(ValueTable(**vars(TINY) | dict(tuning=Tuning(frozenset(frozen)))), chunk=4) as engine:
+    with engine_of(ValueTable(**vars(TINY)), frozen=frozenset(frozen), chunk=4) as engine:
         resident = Resident(engine.units, tensors(engine.states), engine.device)
         loss, gradients = streamed_gradients(engine, batches, n)
     assert loss == pytest.approx(resident.backward(batches, n), rel=1e-6) and gradients["extra.table"].any()
@@ -406,8 +408,8 @@ def test_the_self_check_takes_a_block_that_remembers_any_shape_or_takes_a_root()
         (order,) = notes.remember("order", lambda: (w["input_layernorm.weight"].argsort(),))
         return GPT.mlp(self, w, x[..., order], notes) * (w["weights"].sqrt()[..., None] if "weights" in w else 1)
 
-    plan = SimpleNamespace(micro_batch=(2, 300), roomy=False)
     for takes in ({}, {"weights": Side()}):
-        units = model.units(forked(TINY, mlp=mlp))
-        errors = selfcheck._block(16, units, replace(units[1], takes=takes), Device(), Runner(), plan, keep=False)
+        units = forked(TINY, mlp=mlp).units()
+        block = replace(units[1], takes=takes)
+        errors = selfcheck._block(units, block, Device(), Runner(), (2, 300), keep=False, cache=False)
         assert len(errors) > 9 and all(error < 1e-5 for error in errors.values())

@@ -1,4 +1,4 @@
-"""The predictor: its schedule against the engine's, its rates against what others measured, and the cards."""
+"""The predictor: its schedule against the engine's, its rates against what others measured, and the GPUs."""
 
 import itertools
 import json
@@ -12,26 +12,32 @@ import pytest
 import torch
 from devices import Simulated
 from helpers import ROOT, run
-from plan.rates import MACHINES
 
 import bench
-import model
 import train
 from benchmarks import calibration
 from common import cards, gpu
 from common.errors import Refusal
 from configure import settings
 from cpu_adam import AdamW
-from engine import grouping, state
+from engine import batch, state
+from engine.batch import Batch
+from engine.gradients import Clip
+from engine.placement import Placement
 from engine.ranks import Ranks
+from engine.runner import Runner
+from layers.unit import Unit
 from plan import speed
-from plan.fit import Planner
-from stream import Batch, Engine
+from plan.fit import fit
+from plan.machine import machine_for
+from plan.schedule import Schedule
+from runs.source import find_source
+from stream import Engine
 
 
-def template(w, x, targets=None):
+def template(w, x, *targets_and_notes):
     y = x.view(1, 1, 1) * w["w"]
-    return y if targets is None else y.sum()
+    return y if len(targets_and_notes) == 1 else y.sum()
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -40,7 +46,7 @@ def test_the_predictors_schedule_is_the_engines(seed):
     chance = random.Random(seed)
     names = ["embedding", *(f"block{i}" for i in range(7)), chance.choice(["head", "embedding"])]
     frozen = {name for name in names if name != "block3" and chance.random() < 0.4 * (seed % 2)}
-    blank = model.Unit("", {"w": (1,)}, template, lambda _, n, __: torch.ones(n))
+    blank = Unit("", {"w": (1,)}, template, lambda _, n, __: torch.ones(n))
     units = [replace(blank, name=name, frozen=frozenset(["w"] * (name in frozen))) for name in names]
     jobs = ("forward", "backward", "weights", "gradient", "inputs", "update")
     scales = {job: chance.choice([0.1, 1, 3]) for job in jobs}
@@ -49,12 +55,13 @@ def test_the_predictors_schedule_is_the_engines(seed):
 
     device = Simulated(lambda lane, job, name: seconds.get((job, name), 0))
     state.initialise(states := state.allocate(units, device), 0)
-    engine = Engine(units, states, device, grad_clip=1, clip_mode=clip_mode, spill=spill, spill_size=1)
-    row = torch.ones(1, 1, dtype=torch.long)
+    placement = Placement(spill=spill, spill_size=1)
+    engine = Engine(units, states, device, Runner(), placement, Clip(1, clip_mode))
+    token = torch.ones(1, 1, dtype=torch.long)
     for _ in range(3):
         started = device.clocks["host"]
-        engine.step([Batch(row, row)], 1, AdamW(0.0))
-    schedule = speed.Schedule(units, lambda job, i: seconds[job, names[i]], spill, clip_mode == "global")
+        engine.step([Batch(token, token)], 1, AdamW(0.0))
+    schedule = Schedule(units, lambda job, i: seconds[job, names[i]], placement, clip_mode == "global")
     assert schedule.steady_step() == pytest.approx(device.clocks["host"] - started)
 
 
@@ -71,26 +78,31 @@ def test_conversations_are_predicted_to_train_nearly_as_fast_as_documents(config
     words = [*f"configure/{config}".split(), "--block_size=4096", "--clip_mode=running"]
     s, _ = settings.read([*words, "--dry_run", "--machine=H200", "--host_memory_gb=1500"])
     lengths = np.random.default_rng(0).lognormal(np.log(600) - spread**2 / 2, spread, 20000).astype(int).clip(1, 4096)
-    documents, conversations = Planner(s, Ranks()), Planner(s, Ranks(), True, lengths)
-    c = settings.new_model(s)
-    assert 0.92 < conversations._speed(s, c) / documents._speed(s, c) < 1
+    work = find_source(s, {}).work
+
+    def tokens_a_second(work):
+        plan = fit(work, machine_for(s, Ranks()))
+        assert not plan.lacks()
+        return work.typical_tokens / speed.seconds(plan)
+
+    assert 0.92 < tokens_a_second(replace(work, variable_length=True, lengths=lengths)) / tokens_a_second(work) < 1
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_rows_are_grouped_at_the_least_cost(seed):
+def test_sequences_are_grouped_at_the_least_cost(seed):
     chance = random.Random(seed)
     lengths = sorted((chance.randint(50, 100) for _ in range(8)), reverse=True)
     overhead = chance.choice([1, 10, 30, 1000])
 
     def tokens(sizes):
-        return [rows * length for rows, length in grouping.shapes(lengths, sizes)]
+        return [n * length for n, length in batch.shapes(lengths, sizes)]
 
     cuts = (cut for n in range(8) for cut in itertools.combinations(range(1, 8), n))
     every_way = [tokens(np.diff([0, *cut, 8])) for cut in cuts]
     least = min(sum(way) + overhead * len(way) for way in every_way if max(way) <= 400)
-    cheapest = tokens(grouping._cheapest(lengths, 400, overhead))
+    cheapest = tokens(batch._cheapest(lengths, 400, overhead))
     assert sum(cheapest) + overhead * len(cheapest) == least
-    sizes = grouping.group_sizes(lengths, 400, overhead)
+    sizes = batch.group_sizes(lengths, 400, overhead)
     assert sum(sizes) == 8 and max(tokens(sizes)) <= 400 and sum(lengths) >= 0.9 * sum(tokens(sizes))
 
 
@@ -99,12 +111,12 @@ def plan(capsys, *words):
     return " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.parametrize("name", cards.CARDS)
 def test_a_dry_run_plans_and_predicts_for_each_machine(name, capsys):
     text = plan(capsys, "configure/gpt124m.py", f"--machine={name.lower()}")
-    assert f"of {MACHINES[name].memory_gb}.0 GB" in text and "bfloat16 on cuda" in text
-    assert f"predicted for the {name}, with a CPU that moves {MACHINES[name].adam_gbs} GB/s" in text
-    assert ("guessed rates: products" in text) == (name in ("RTX3090", "RTX5090", "SPARK"))
+    assert f"of {cards.CARDS[name].rates.memory_gb}.0 GB" in text and "bfloat16 on cuda" in text
+    assert f"predicted for the {name}, with a CPU that moves {cards.CARDS[name].rates.adam_gbs} GB/s" in text
+    assert ("guessed rates: matmuls" in text) == (name in ("RTX3090", "RTX5090", "SPARK"))
 
 
 def test_gpu_memory_gb_replaces_a_machines_own(capsys):
@@ -129,8 +141,23 @@ def test_a_spark_has_one_pool(capsys):
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
     ],
 )
-def test_a_card_is_known_by_its_name(device_name, name):
-    assert getattr(cards.called(device_name), "name", None) == name
+def test_a_gpu_is_known_by_its_name(device_name, name):
+    assert getattr(cards.recognise(device_name), "name", None) == name
+
+
+@pytest.mark.parametrize(
+    ("device_name", "tflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA GH200 480GB", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H200 NVL", 835),
+        ("NVIDIA RTX A1000", None),
+        ("Tesla T4", None),
+    ],
+)
+def test_a_gpus_peak_is_known_by_its_name(device_name, tflops):
+    assert cards.peak_tflops(device_name) == tflops
 
 
 def test_an_unknown_machine_is_refused_and_one_without_a_dry_run_has_no_effect(tokens, capsys):
@@ -160,7 +187,7 @@ def test_a_gpu_that_torch_does_not_see_is_named(answer, tokens, monkeypatch):
     monkeypatch.setattr(gpu, "count", lambda: 0)
     monkeypatch.setattr(gpu.ctypes, "CDLL", lambda name: Driver())
     monkeypatch.setattr(torch.version, "cuda", "13.0" if answer else None)
-    if answer == 100:  # a driver, and no card
+    if answer == 100:  # a driver, and no GPU
         assert settings.read([])[0].device == "cpu"
         return
     with pytest.raises(Refusal, match="the driver answers 803" if answer else "built without CUDA.*--device=cpu"):

@@ -8,7 +8,6 @@ import pty
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +23,12 @@ from common.errors import Refusal
 from configure import settings
 from data import loader
 from engine.ranks import Ranks
-from plan.fit import Planner
-from runs.start import find_origin
+from layers.costs import Load
+from layers.measure import costs_of
+from layers.unit import count_parameters
+from plan.fit import fit
+from plan.machine import machine_for
+from runs.source import find_source
 
 
 @pytest.mark.slow
@@ -62,7 +65,7 @@ def test_evaluation_has_no_dropout_and_eval_only_changes_nothing(tokens):
 
 
 def test_epochs_stand_in_for_max_iters(tokens):
-    run(tokens, epochs=2, batch_size=31)  # there are 93 rows
+    run(tokens, epochs=2, batch_size=31)  # there are 93 sequences
     assert len(log(key="loss")) == 6
     assert settings.read(["--epochs=2", "--max_iters=3"])[0].epochs is None
 
@@ -186,16 +189,16 @@ def test_meta_pkl_is_read_and_never_executed(tokens):
     assert not Path("executed").exists()
 
 
-def test_an_epoch_visits_every_row_once_in_its_own_order(tokens):
+def test_an_epoch_visits_every_sequence_once_in_its_own_order(tokens):
     split = loader.Dataset(str(tokens)).split("train", 16, 256)
 
-    def rows(first, n, seed=0):
-        return [bytes([*x, y[-1]]) for x, y in split.take(first, n, seed).rows]
+    def sequences(first, n, seed=0):
+        return [bytes([*x, y[-1]]) for x, y in split.take(first, n, seed).items]
 
     wanted = [TEXT.encode()[16 * i : 16 * i + 17] for i in range(93)]
-    assert sorted(rows(0, 93)) == sorted(rows(93, 93)) == sorted(wanted)
-    assert len({tuple(order) for order in (wanted, rows(0, 93), rows(93, 93), rows(0, 93, seed=1))}) == 4
-    assert rows(90, 7) == rows(0, 186)[90:97]
+    assert sorted(sequences(0, 93)) == sorted(sequences(93, 93)) == sorted(wanted)
+    assert len({tuple(order) for order in (wanted, sequences(0, 93), sequences(93, 93), sequences(0, 93, seed=1))}) == 4
+    assert sequences(90, 7) == sequences(0, 186)[90:97]
 
 
 @pytest.mark.parametrize("n", [1, 2, 3, 16, 17, 1000, 4097])
@@ -221,7 +224,7 @@ def test_each_config_fits_its_machine(config, gpu, host, more, parameters, capsy
     train.main([f"configure/{config}.py", *flags(dry_run=True, gpu_memory_gb=gpu, host_memory_gb=host), *more.split()])
     assert f"{parameters} parameters" in capsys.readouterr().out and not list(Path().iterdir())
     s, _ = settings.read([f"configure/{config}.py"])
-    assert s.rows * s.block_size >= 32768
+    assert s.examples * s.block_size >= 32768
 
 
 @pytest.mark.parametrize("change", ["--clip_mode=global", "--host_memory_gb=400", "--gradient_accumulation_steps=64"])
@@ -232,6 +235,11 @@ def test_the_settings_that_a_refusal_suggests_do_fit(change):
         train.main(words)
     for way in str(refusal.value).split("would fit with ")[1].split(", or with "):
         train.main(words + [word.strip("()") for word in way.split() if "--" in word])
+
+
+def plan_of(*words):
+    s, _ = settings.read(list(words))
+    return fit(find_source(s, {}).work, machine_for(s, Ranks()))
 
 
 @pytest.mark.parametrize(
@@ -247,18 +255,16 @@ def test_the_settings_that_a_refusal_suggests_do_fit(change):
     ],
 )
 def test_the_plan_covers_the_real_step(words):
-    s, _ = settings.read(["--dry_run", "--compile=False", *words.split()])
-    c = find_origin(s, {}).shape
-    plan = Planner(s, Ranks()).plan(s, c)
-    traced = trace_step(s, c, plan, "meta" if s.on_gpu else "cpu")
+    plan = plan_of("--dry_run", "--compile=False", *words.split())
+    traced = trace_step(plan, "meta" if plan.work.on_gpu else "cpu")
     assert traced.peak <= tensor_bytes(plan) <= 1.15 * traced.peak
 
 
 def test_device_memory_is_flat_in_depth_but_for_the_saved_inputs():
-    s, _ = settings.read(["--device=cpu", "--recompute=all"])
-    shapes = [replace(find_origin(s, {}).shape, n_layer=n) for n in (2, 20)]
-    shallow, deep = (trace_step(s, c, Planner(s, Ranks()).plan(s, c)).peak for c in shapes)
-    assert deep - shallow == 18 * s.rows * s.block_size * s.n_embd * 4
+    plans = [plan_of("--device=cpu", "--recompute=all", f"--n_layer={n}") for n in (2, 20)]
+    shallow, deep = (trace_step(plan).peak for plan in plans)
+    work = plans[0].work
+    assert deep - shallow == 18 * work.sequences * work.block_size * work.model.n_embd * 4
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -281,5 +287,8 @@ def test_control_groups_limit_memory_and_cores(version, tmp_path, monkeypatch):
 
 def test_flops_count_matrices_and_causal_attention():
     c = model.GPT(2, 8, 2, 1, 4, 16, 10, tie_embeddings=True)
-    assert model.flops(c) == (6 * (2 * (2 * 64 + 2 * 32 + 3 * 128) + 80), 2 * 12 * 8)
-    assert model.parameters(c) == sum(t.numel() for t in map(torch.empty, [80, 8, *[576, 8, 8] * 2]))
+    costs = costs_of(c.units(), Load(64, 64))
+    attention = 3 * sum(unit.attention_flop for unit in costs)
+    assert sum(unit.model_flop for unit in costs) - attention == 64 * 6 * (2 * (2 * 64 + 2 * 32 + 3 * 128) + 80)
+    assert attention == 64**2 / 2 * (2 * 12 * 8)  # for each pair of a query and an earlier key
+    assert count_parameters(c.units()) == sum(t.numel() for t in map(torch.empty, [80, 8, *[576, 8, 8] * 2]))
