@@ -1,4 +1,4 @@
-"""What runs inside transformers' layers in place of its own code: attention, experts, projections and routing."""
+"""These replace transformers' own code inside its layers: attention, experts, projections and routing."""
 
 from typing import Any
 
@@ -16,29 +16,29 @@ from layers.grouped import Groups
 from layers.lora import A, B, is_expert_stack, linear
 from layers.notes import Notes
 
-OURS = "nanomega"
+IMPLEMENTATION = "nanomega"  # transformers knows the attention and the experts below by this name
 
 
-def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **given: Any) -> tuple[Tensor, None]:
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **kwargs: Any) -> tuple[Tensor, None]:
     """(B, H, T, D) -> (B, T, H, D). Heads are padded to one size that the kernels take."""
-    if given.get("softcap"):
+    if kwargs.get("softcap"):
         raise Refusal("caps its attention scores")
     if attention_mask is not None:
         raise Refusal("gives attention a mask of its own")
-    if given.get("is_causal") is False or not getattr(module, "is_causal", True):
+    if kwargs.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise Refusal("looks at later tokens, as an encoder does")
     size, value_size = q.size(3), v.size(3)
     padded = -(-max(size, value_size) // 8) * 8
-    scale = (given.get("scaling") or size**-0.5) * padded**0.5
+    scale = (kwargs.get("scaling") or size**-0.5) * padded**0.5
     q = q if abs(scale - 1) < 1e-9 else q * scale
     q, k, v = (F.pad(t, (0, padded - t.size(3))) if t.size(3) < padded else t for t in (q, k, v))
     q, k, v = (t.transpose(1, 2).to(v.dtype) for t in (q, k, v))
-    y = attend(q, k, v, given.get("sliding_window") or 0, given.get("s_aux"))
+    y = attend(q, k, v, kwargs.get("sliding_window") or 0, kwargs.get("s_aux"))
     return y.unflatten(2, (-1, padded))[..., :value_size], None
 
 
-def _experts(module: Any, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:  # (N, C), (N, k), (N, k) -> (N, C)
-    groups = Groups(picks[None], module.down_proj.size(0))
+def _experts(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:  # (N, C), (N, k) twice -> (N, C)
+    groups = Groups(indices[None], module.down_proj.size(0))
 
     def project(name: str, rows: Tensor) -> Tensor:
         w = {name: getattr(module, name)} | _adapters(module, f"{name}_", name)
@@ -46,23 +46,23 @@ def _experts(module: Any, x: Tensor, picks: Tensor, shares: Tensor) -> Tensor:  
 
     hidden = project("gate_up_proj" if module.has_gate else "up_proj", groups.spread(x[None]))
     hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
-    weights = groups.sorted(shares.to(x.dtype)[None, ..., None])
+    weights = groups.sorted(weights.to(x.dtype)[None, ..., None])
     rows = project("down_proj", hidden) * weights if module.has_bias else project("down_proj", hidden * weights)
     return groups.summed(rows)[0]
 
 
-AttentionInterface.register(OURS, _attention)
-ExpertsInterface.register(OURS, _experts)
+AttentionInterface.register(IMPLEMENTATION, _attention)
+ExpertsInterface.register(IMPLEMENTATION, _experts)
 
 
 def attribute_of(name: str) -> str:
-    """Where in a layer a tensor of that name is put. An adapter becomes an attribute of its module."""
+    """Returns where in a layer the named tensor goes. An adapter becomes an attribute of its module."""
     matrix, adapter, _ = name.partition(".lora_")
     return f"{matrix}{'_' if is_expert_stack(matrix) else '.'}lora_{name[-8]}" if adapter else name
 
 
-def _adapters(module: nn.Module, start: str, name: str) -> dict[str, Tensor]:
-    a, b = getattr(module, f"{start}lora_A", None), getattr(module, f"{start}lora_B", None)
+def _adapters(module: nn.Module, prefix: str, name: str) -> dict[str, Tensor]:
+    a, b = getattr(module, f"{prefix}lora_A", None), getattr(module, f"{prefix}lora_B", None)
     return {} if a is None or b is None else {name + A: a, name + B: b}
 
 
@@ -77,11 +77,12 @@ class _Projection(nn.Module):
 
 
 def take_over_projections(layer: nn.Module) -> dict[str, bool]:
-    """Makes them apply adapters. Returns those that are no routers, and for each whether it is (in, out)."""
+    """Makes the layer's projections apply adapters. Returns, for all but routers, whether the matrix is (in, out)."""
     found = {}
     for name, module in layer.named_modules():
         if type(module) in (nn.Linear, Conv1D):
-            module.transposed, module.__class__ = type(module) is Conv1D, _Projection
+            module.transposed = type(module) is Conv1D
+            module.__class__ = _Projection
             if not {"gate", "router"} & {*name.split(".")}:
                 found[name] = module.transposed
     return found
@@ -92,23 +93,25 @@ class RememberedRouting(TorchFunctionMode):
 
     def __init__(self, notes: Notes, x: Tensor) -> None:
         super().__init__()
-        self._notes, self._x, self._choices = notes, x, 0
+        self._notes = notes
+        self._x = x
+        self._choices = 0
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         function = torch.unflatten if function is Tensor.unflatten else function  # the compiler loses the method here
         if function not in (torch.topk, Tensor.topk) or kwargs.get("dim", -1) not in (-1, args[0].ndim - 1):
             return function(*args, **kwargs)
-        scores, self._choices = args[0], self._choices + 1
-        rows, length = self._x.shape[:2]
-        (picks,) = self._notes.remember(
-            f"choice {self._choices}", lambda: (function(*args, **kwargs)[1].view(rows, length, -1),)
-        )
-        picks = picks.view(*scores.shape[:-1], -1)
-        return torch.return_types.topk((scores.gather(-1, picks), picks))
+        scores = args[0]
+        self._choices += 1
+        batch, length = self._x.shape[:2]
+        name = f"choice {self._choices}"
+        (indices,) = self._notes.remember(name, lambda: (function(*args, **kwargs)[1].view(batch, length, -1),))
+        indices = indices.view(*scores.shape[:-1], -1)
+        return torch.return_types.topk((scores.gather(-1, indices), indices))
 
 
-class WideLookups(TorchFunctionMode):
+class Fp32Lookups(TorchFunctionMode):
     """A repeated token's gradients add up in fp32."""
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:

@@ -5,22 +5,23 @@ from collections.abc import Collection
 from typing import Any
 
 from common.errors import Refusal
-from layers.unit import Unit
+from zoo.configs import Config
 from zoo.names import TensorNames
 
-_STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])  # these conversions move no byte
+_STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])  # these conversions only stack tensors
 
 
-def find(whole: Any, units: list[Unit], stored: Collection[str]) -> TensorNames:
-    """`whole` is transformers' model, and `stored` has the files' names. Whatever no unit takes is carried."""
+def tensor_names(model: Any, config: Config, stored: Collection[str]) -> TensorNames:
+    """`model` is a `Bridged`, and `stored` has the names in its files. Tensors that no unit takes are carried along."""
     from transformers import conversion_mapping, core_model_loading
 
+    whole = model.decoder.whole_model
     rules = conversion_mapping.get_model_conversion_mapping(whole)
     converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
     renamings = [rule for rule in rules if rule not in converters]
     tensors = whole.state_dict()
     head = next(f"{name}.weight" for name, module in whole.named_modules() if module is whole.get_output_embeddings())
-    wanted = {name for unit in units for name in unit.full_shapes} | {head}
+    wanted = {name for unit in model.units() for name in unit.full_shapes} | {head}
 
     found = defaultdict(list)
     for in_file in stored:

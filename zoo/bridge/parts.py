@@ -1,13 +1,15 @@
-"""Takes transformers' model apart into templates, without knowing its family.
+"""Takes transformers' model apart into units, by one forward pass with stand-ins for the layers. For example:
 
-Its own forward runs with stand-ins for the layers. What reaches the first is the embedding, and what each is given
-beside its input are its arguments, such as rotary tables. Any other way between two layers is refused.
+    what runs before the first layer, with model.embed_tokens.weight, is the embedding;
+    the first layer, with the tensors under model.layers.0., is block0;
+    what runs after the last layer, with model.norm.weight and lm_head.weight, is the head.
+
+Beside its input, a layer may take only what follows from the input's shape, such as rotary tables.
 """
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,18 +20,195 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.errors import Refusal
 from layers import meter
+from layers.architecture import AttentionKind
 from layers.notes import Notes
-from layers.unit import Unit, Weights
+from layers.unit import Template, Unit, Weights, bound
+from model import GPT
 from zoo.bridge import kernels
-from zoo.bridge.build import build, classes, layers_of, refusing, stand_in, stored
+from zoo.bridge.build import Arguments, Body, builders, find_layers, refusing, stand_in, stored
 
-_PROBES = (2, 7), (3, 11)  # rows and their length; two, to learn which of an argument's sizes follow the input's
-_PASSED_ON = object()  # stands for what a layer returns beside its output
-_kinds: list["_Kind"] = []
+_PROBES = (2, 7), (3, 11)  # two batch shapes (B, T), which show the dimensions of an argument that follow B or T
+_EXTRA_OUTPUT = object()  # stands for whatever a layer returns beside its output
+_kinds: list["_LayerKind"] = []  # a custom operator takes no objects, so it is handed an index into this list
 
 
-class _Reached(BaseException):
-    """The layer that was wanted, with its input and arguments."""
+class Decoder:
+    """Holds transformers' decoder as units. The whole model is its text model, or wraps that and a vision tower."""
+
+    def __init__(self, config: str) -> None:
+        self.build_whole_model, build_text_model = builders(config)
+        self.blocks: list[Unit] = []
+        self.attention_kinds: set[AttentionKind] = set()
+        with refusing("its forward"):
+            self.whole_model = self.build_whole_model()
+            self._text_model = build_text_model()
+            self.text_config = self._text_model.config.to_dict()
+            self.width = self._text_model.config.hidden_size
+            self.vocab_size = self._text_model.get_input_embeddings().num_embeddings
+            self.vectors = {name: t.detach().flatten() for name, t in stored(self.whole_model).items() if not t.is_meta}
+            self.body = Body(self._text_model)
+            self._whole_body_path, _ = find_layers(self.whole_model, type(self.body.layers[0]))
+            self.layers_path = f"{self._whole_body_path}.{self.body.list_name}"  # model.layers
+            final_modules, output_class = self._find_blocks()
+            self._empty_the_body(final_modules, output_class)
+            self._divide_outer_tensors(final_modules)
+            self.embedding, self.head = self._find_ends()
+
+    def _find_blocks(self) -> tuple[list[str], type]:
+        """Returns the names of the body's modules that run after the layers, and the class of the body's output."""
+        kinds: dict[str, list[int]] = {}  # the layers that have each signature
+        seen: list[Any] = []  # keeps all arguments alive, so that their ids stay unique; the last item is an output
+        final_modules: list[str] = []
+
+        def visit(i: int, x: Tensor, arguments: Arguments) -> Tensor:
+            with refusing(f"layer {i} ({type(self.body.layers[i]).__name__})"):
+                if i != len(self.blocks) or (seen and x.data_ptr() != seen[-1].data_ptr()):
+                    raise Refusal("does not take just the output of the layer before it")
+                kinds.setdefault(self._add_block(i, x, arguments), []).append(i)
+            final_modules.clear()
+            seen.extend((arguments, x.clone()))
+            return seen[-1]
+
+        children = dict(self.body.on(torch.device("cpu")).named_children())
+        del children[self.body.list_name.split(".")[0]]
+        hooks = [m.register_forward_hook(lambda *_, n=name: final_modules.append(n)) for name, m in children.items()]
+        output = self.body.run(visit, torch.empty(_PROBES[0]))
+        for hook in hooks:
+            hook.remove()
+        if len(self.blocks) < len(self.body.layers):
+            raise Refusal(f"never calls layer {len(self.blocks)}")
+        for signature, alike in kinds.items():
+            with refusing(f"layer {alike[0]} ({type(self.body.layers[alike[0]]).__name__})"):
+                template = partial(_block, _LayerKind(self.body, alike[0], routes="topk" in signature))
+            compilable = "cumsum" not in signature  # a chunked scan takes a quarter of an hour to compile
+            for i in alike:
+                self.blocks[i] = replace(self.blocks[i], template=template, compilable=compilable)
+        return final_modules, type(output)
+
+    def _add_block(self, i: int, x: Tensor, arguments: Arguments) -> str:
+        """Adds layer i's unit, and returns the layer's signature. Layers with one signature will share a template."""
+        layer = self.body.layers[i]
+        self._check_streamable(layer, x, arguments)
+        projections = kernels.take_over_projections(layer)
+        operations = self._trace(i, x, arguments)
+        transposed = any(projections.values()) or any(getattr(m, "is_transposed", False) for m in layer.modules())
+        block = self._unit(f"block{i}", _block, layer, stored(layer), prefix=f"{self.layers_path}.{i}.")
+        self.blocks.append(replace(block, projections=tuple(projections), transposed=transposed))
+        constants = [hash(t.numpy().tobytes()) for t in self.body.constants(i, x.device).values()]
+        tensor_ids = [id(leaf) for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        return repr((block.shapes, operations, constants, self._config_entries(i), tensor_ids))
+
+    def _check_streamable(self, layer: nn.Module, x: Tensor, arguments: Arguments) -> None:
+        if x.shape != (*_PROBES[0], self.width):
+            raise Refusal("takes an input that is not one vector for each token")
+        for leaf in pytree.tree_leaves(arguments):
+            if leaf is _EXTRA_OUTPUT or (isinstance(leaf, Tensor) and leaf.isnan().any()):
+                raise Refusal("takes more than its input from other layers or from the embedding")
+        tensors = stored(layer).values()
+        if not all(t.is_floating_point() for t in tensors) or len(set(tensors)) < len(tensors):
+            raise Refusal("has weights that are tied, or that are no real numbers")
+
+    def _trace(self, i: int, x: Tensor, arguments: Arguments) -> list[tuple]:
+        """Runs layer i on the meta device, notes how it attends and what it returns, and returns its operations."""
+        operations: list[tuple] = []
+
+        class Recorder(TorchDispatchMode):
+            def __torch_dispatch__(mode, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+                operations.append((op.__name__, meter.layout_of(args), kwargs))
+                if op.__name__ == "attention.default":
+                    q, k, _, window = args
+                    windowed = window > 0 and window != x.size(1)
+                    self.attention_kinds.add(AttentionKind(q.size(2), k.size(2), q.size(3), windowed))
+                return meter.cached_call(op, args, kwargs or {})
+
+        layer = self.body.layers[i]
+        args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.to("meta"), arguments)
+        kwargs = {key: _WriteOnly() if isinstance(value, dict) else value for key, value in kwargs.items()}
+        structure = pytree.tree_structure((args, kwargs))
+        w = {name: t.to("meta") for name, t in (dict(layer.named_buffers()) | stored(layer)).items()}
+        with meter.FusedAttention(), torch.no_grad(), Recorder():
+            y = functional_call(layer, w, (x.to("meta"), *args), kwargs, tie_weights=False)
+        if pytree.tree_structure((args, kwargs)) != structure:
+            raise Refusal("leaves tensors for later layers")
+        if not isinstance(y, Tensor):
+            self.body.extra_outputs[i] = [None if extra is None else _EXTRA_OUTPUT for extra in y[1:]]
+        return operations
+
+    def _config_entries(self, i: int) -> list[Any]:
+        """Returns layer i's entries in the config's lists. They reveal what a trace misses: a window in a mask."""
+        indices = list(range(len(self.body.layers)))  # a list of all indices tells no layer from another
+        lists = [value for value in self.text_config.values() if isinstance(value, list) and value != indices]
+        return [entries[i] for entries in lists if len(entries) == len(indices)]
+
+    def _empty_the_body(self, final_modules: list[str], output_class: type) -> None:
+        """Turns the text model into the head: its forward stays, but its body runs only the final modules."""
+        modules = [self.body.module.get_submodule(name) for name in final_modules]
+
+        def forward(*_: Any, inputs_embeds: Tensor, **__: Any) -> Any:
+            for module in modules:
+                inputs_embeds = module(inputs_embeds)
+            return output_class(last_hidden_state=inputs_embeds)
+
+        self._text_model.set_submodule(self.body.path, stand_in(self.body.module, forward))
+
+    def _divide_outer_tensors(self, final_modules: list[str]) -> None:
+        """Finds the embedding's tensors and the head's, and maps the names that they run under to the whole model's."""
+        prefix = f"{self.body.path}."  # model.
+        around = {name: t for name, t in stored(self._text_model).items() if not name.startswith(prefix)}  # lm_head
+        after = {prefix + name: t for name, t in self.body.tensors.items() if name.split(".")[0] in final_modules}
+        before = {name: t for name, t in self.body.tensors.items() if prefix + name not in after}  # embed_tokens
+        full_names: dict[Tensor, str] = {}  # a tied tensor keeps its first name
+        for name, t in self.body.tensors.items():
+            full_names.setdefault(t, f"{self._whole_body_path}.{name}")
+        for name, t in around.items():
+            full_names.setdefault(t, next(full for full in stored(self.whole_model) if f".{full}".endswith(f".{name}")))
+        self._embedding_names = {name: full_names[t] for name, t in before.items()}
+        self._head_names = {name: full_names[t] for name, t in (after | around).items()}
+        tables = self._text_model.get_output_embeddings().weight, self.body.module.get_input_embeddings().weight
+        self.token_tables = tuple(full_names[table] for table in tables)
+        others = [m for m in self.body.module.children() if isinstance(m, nn.Embedding) and m.weight is not tables[1]]
+        self.learnt_positions = getattr(self._text_model.config, "max_position_embeddings", 0) if others else 0
+
+    def _find_ends(self) -> tuple[Unit, Unit]:
+        first = set(self._embedding_names.values())
+        last = set(self._head_names.values())
+        if tied := bool(first & last):  # one table of weights is visited at both ends
+            first = last = first | last
+        embedding = self._unit("embedding", bound(Decoder.embed, self), self.whole_model, first)
+        head = self._unit("embedding" if tied else "head", bound(_loss, self), self.whole_model, last)
+        return replace(embedding, compilable=False), head
+
+    def _unit(self, name: str, template: Template, module: nn.Module, keys: Collection[str], prefix: str = "") -> Unit:
+        shapes = {key: tuple(t.shape) for key, t in stored(module).items() if key in keys}
+        buffers = frozenset(key for key, _ in module.named_buffers() if key in shapes)
+        return Unit(name, shapes, template, partial(self._init, prefix), prefix, frozen=buffers, buffers=buffers)
+
+    def _init(self, prefix: str, name: str, n: int, generator: torch.Generator) -> Tensor:
+        if prefix + name in self.vectors:
+            return self.vectors[prefix + name]
+        return torch.empty(n).normal_(0, min(0.02, self.width**-0.5), generator=generator)
+
+    def embed(self, w: Weights, tokens: Tensor, notes: Notes) -> Tensor:  # (B, T) -> (B, T, C)
+        tensors = {name: w[full_name] for name, full_name in self._embedding_names.items()}
+        with kernels.Fp32Lookups():
+            x, _ = self.body.run_until(0, tokens, tensors)
+        return x.to(w[self.token_tables[1]].dtype)
+
+    def logits(self, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)
+        w = {name: w[full_name] for name, full_name in self._head_names.items()}
+        sequence = x.reshape(1, -1, x.size(-1))
+        logits = functional_call(self._text_model, w, (), {"inputs_embeds": sequence}, tie_weights=False).logits
+        return logits.view(*x.shape[:-1], -1).float()
+
+
+def _loss(decoder: Any, w: Weights, x: Tensor, targets: Tensor, notes: Notes) -> Tensor:
+    """A fork's edit of `GPT.loss` reaches a bridged model too, if it needs no more of `self` than `logits`."""
+    try:
+        return GPT.loss(decoder, w, x, targets, notes)
+    except AttributeError as error:
+        if error.obj is not decoder:
+            raise
+        raise Refusal(f"GPT.loss uses self.{error.name}, which a model that goes through the bridge lacks") from None
 
 
 class _WriteOnly(dict):
@@ -39,47 +218,32 @@ class _WriteOnly(dict):
     __getitem__ = __contains__ = get = _read
 
 
-class _Trace(TorchDispatchMode):
-    """Layers that do the same operations share a template."""
+class _LayerKind:
+    """Holds one layer, which runs for all that have its signature, and works out that layer's arguments."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.operations: list[tuple] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        self.operations.append((op.__name__, meter.layout_of(args), kwargs))
-        return meter.cached_call(op, args, kwargs or {})
-
-
-class _Kind:
-    """One layer, as the template for all that are like it."""
-
-    def __init__(self, parts: "Parts", i: int, layer: nn.Module, routes: bool) -> None:
-        self.arguments, self._layer, self._routes, self._number = (
-            partial(parts.arguments, i),
-            layer,
-            routes,
-            len(_kinds),
-        )
+    def __init__(self, body: Body, i: int, routes: bool) -> None:
+        self.layer = body.layers[i]
+        self.routes = routes  # the layer chooses experts
+        self.number = len(_kinds)
         _kinds.append(self)
-        (self._leaves, self._tree), (others, _) = (self.arguments(torch.empty(size)) for size in _PROBES)
-        self._places = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)]
-        self.shapes = [(self._leaves[i].dtype, list(zip(self._leaves[i].shape, others[i].shape))) for i in self._places]
-        if any(a != b and (a, b) not in zip(*_PROBES) for _, sizes in self.shapes for a, b in sizes):
+        self.flat_arguments = partial(body.flat_arguments, i)
+        probes = [torch.empty(size, dtype=torch.half) for size in _PROBES]  # float16 marks what takes the input's dtype
+        (self.leaves, self.tree), (other_leaves, _) = map(self.flat_arguments, probes)
+        self.places = [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
+        # Each tensor among the leaves has a dtype, and for each dimension a pair of sizes, one from each probe.
+        self.specs = [(self.leaves[n].dtype, [*zip(self.leaves[n].shape, other_leaves[n].shape)]) for n in self.places]
+        if any(a != b and (a, b) not in zip(*_PROBES) for _, pairs in self.specs for a, b in pairs):
             raise Refusal("takes an argument whose shape does not follow from its input's")
 
-    def tensors(self, x: Tensor) -> list[Tensor]:
-        return [leaf for leaf in self.arguments(x)[0] if isinstance(leaf, Tensor)]
 
-
-def _block(kind: _Kind, w: Weights, x: Tensor, notes: Notes) -> Tensor:
-    leaves = list(kind._leaves)
-    for place, tensor in zip(kind._places, _tensor_arguments(x.detach(), kind._number) if kind._places else ()):
+def _block(kind: _LayerKind, w: Weights, x: Tensor, notes: Notes) -> Tensor:
+    leaves = list(kind.leaves)
+    for place, tensor in zip(kind.places, _tensor_arguments(x.detach(), kind.number) if kind.places else ()):
         leaves[place] = tensor
-    args, kwargs, constants = pytree.tree_unflatten(leaves, kind._tree)
+    args, kwargs, constants = pytree.tree_unflatten(leaves, kind.tree)
     w = {kernels.attribute_of(name): t for name, t in w.items()} | constants
-    call = partial(functional_call, kind._layer, w, (x, *args), kwargs, tie_weights=False)
-    if kind._routes:
+    call = partial(functional_call, kind.layer, w, (x, *args), kwargs, tie_weights=False)
+    if kind.routes:
         with kernels.RememberedRouting(notes, x):
             y = call()
     else:
@@ -89,212 +253,16 @@ def _block(kind: _Kind, w: Weights, x: Tensor, notes: Notes) -> Tensor:
 
 @torch.library.custom_op("nanomega::layer_arguments", mutates_args=())
 def _tensor_arguments(x: Tensor, kind: int) -> list[Tensor]:
-    """An operator of its own, so that the compiler need not follow the model's forward."""
-    wanted = _empty_arguments(x, kind)
-    return [empty.copy_(tensor) for empty, tensor in zip(wanted, _kinds[kind].tensors(x))]
+    """This is a custom operator, so that the compiler need not trace the body's forward."""
+    leaves, _ = _kinds[kind].flat_arguments(x)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    return [empty.copy_(tensor) for empty, tensor in zip(_empty_arguments(x, kind), tensors)]
 
 
 @_tensor_arguments.register_fake
 def _empty_arguments(x: Tensor, kind: int) -> list[Tensor]:
-    sizes = dict(zip(zip(*_PROBES), x.shape))
+    sizes = dict(zip(zip(*_PROBES), x.shape))  # {(2, 3): B, (7, 11): T}
     return [
-        x.new_empty([sizes.get(pair, pair[0]) for pair in shape], dtype=x.dtype if dtype == torch.half else dtype)
-        for dtype, shape in _kinds[kind].shapes
+        x.new_empty([sizes.get(pair, pair[0]) for pair in pairs], dtype=x.dtype if dtype == torch.half else dtype)
+        for dtype, pairs in _kinds[kind].specs
     ]
-
-
-class Parts:
-    def __init__(self, config: str) -> None:
-        self.classes = classes(config)
-        self.blocks: list[Unit] = []
-        self.attentions: set[tuple[int, int, int, int]] = set()  # query heads, key heads, their size, and the window
-        self.extras: list[list[Any] | None] = []  # what each layer returns after its output; None if it is no tuple
-        with refusing("its forward"):
-            self._take_apart(build(*self.classes[0]), build(*self.classes[1]))
-
-    def _take_apart(self, whole: Any, text: Any) -> None:
-        self.whole, self.settings = whole, text.config.to_dict()
-        self.width, self.vocab_size = text.config.hidden_size, text.get_input_embeddings().num_embeddings
-        self.has_our_attention = text._can_set_attn_implementation()
-        text.config._attn_implementation = kernels.OURS if self.has_our_attention else "eager"
-        text.config._experts_implementation = kernels.OURS
-        self._body_path, self._list = layers_of(text)
-        self._body = text.get_submodule(self._body_path)
-        self._body.warn_if_padding_and_no_attention_mask = lambda *_: None  # it would wait for the device
-        layers = self._body.get_submodule(self._list)
-        self._whole_body, _ = layers_of(whole, type(layers[0]))
-        self.path = f"{self._whole_body}.{self._list}"
-        self._layers = list(layers)
-        for i, layer in enumerate(self._layers):
-            layers[i] = stand_in(layer, partial(self._at_layer, i))
-        self._outer = {name: t for name, t in stored(self._body).items() if not name.startswith(f"{self._list}.")}
-        self._on, self._constants = cache(self._body_on), cache(self._constants_on)
-        self.vectors = {name: t.detach().flatten() for name, t in stored(whole).items() if not t.is_meta}
-        self._find_ends(whole, text, *self._find_blocks())
-
-    def _body_on(self, device: torch.device) -> nn.Module:
-        """A copy with its constants there. It may cache more of them."""
-        shared = {id(it): it for it in self._body.get_submodule(self._list)}
-        body = copy.deepcopy(self._body, shared)
-        for name, t in body.named_buffers(remove_duplicate=False):
-            module, _, attribute = name.rpartition(".")
-            if not name.startswith(f"{self._list}."):
-                setattr(body.get_submodule(module), attribute, t.to(device))
-        return body
-
-    def _at_layer(self, i: int, *args: Any, **kwargs: Any) -> Any:
-        x, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), ())
-        x = self._visit(i, x, pytree.tree_map(lambda it: {} if isinstance(it, Mapping) else it, (args, kwargs)))
-        return self.as_returned(i, x)
-
-    def as_returned(self, i: int, x: Tensor) -> Any:
-        return x if self.extras[i] is None else (x, *(self.extras[i] or ()))
-
-    def _run_body(self, visit: Callable[..., Tensor], like: Tensor, w: Weights | None = None, **inputs: Any) -> Any:
-        """Without `w`, the input and the weights are NaN, which shows in whatever depends on them."""
-        if w is None:
-            unknown = like.new_full((), torch.nan)
-            w = {name: unknown.expand(t.shape) for name, t in self._outer.items()}
-            inputs["inputs_embeds"] = unknown.repeat(*like.shape[:2], self._body.get_input_embeddings().embedding_dim)
-        if not self.has_our_attention:  # without a mask, it would look at the positions' values to make one
-            inputs["attention_mask"] = like.new_ones(like.shape[:2], dtype=torch.long)
-        self._visit = visit
-        return functional_call(self._on(like.device), w, (), inputs | {"use_cache": False}, tie_weights=False)
-
-    def _until(self, layer: int, like: Tensor, w: Weights | None = None, **inputs: Any) -> tuple:
-        def visit(i: int, x: Tensor, arguments: tuple) -> Tensor:
-            if i == layer:
-                raise _Reached(x, arguments)
-            return x
-
-        try:
-            self._run_body(visit, like, w, **inputs)
-        except _Reached as reached:
-            return reached.args
-        raise Refusal("is never called")
-
-    def arguments(self, i: int, like: Tensor) -> tuple[list[Any], Any]:
-        """Layer i's, and its constants, flattened. For a probe, what has the input's dtype comes as float16."""
-        like = like.half() if like.ndim == 2 else like
-        return pytree.tree_flatten((*self._until(i, like)[1], self._constants(i, like.device)))
-
-    def _constants_on(self, i: int, device: torch.device) -> Weights:
-        return {name: t.to(device) for name, t in self._layers[i].named_buffers() if name not in self.blocks[i].shapes}
-
-    def _find_blocks(self) -> tuple[list[str], Any]:
-        """Returns the modules that follow the layers, and the class of what the body returns."""
-        templates: dict[str, Any] = {}
-        seen: list[Any] = []  # the outputs, and all arguments, whose ids must stay their own
-        after: list[str] = []
-
-        def visit(i: int, x: Tensor, arguments: tuple) -> Tensor:
-            with refusing(f"layer {i} ({type(self._layers[i]).__name__})"):
-                if i != len(self.blocks) or (seen and x.data_ptr() != seen[-1].data_ptr()):
-                    raise Refusal("does not take just the output of the layer before it")
-                kind = self._add_block(i, x, arguments)
-            templates.setdefault(kind, []).append(i)
-            after.clear()
-            seen.extend((arguments, x.clone()))
-            return seen[-1]
-
-        children = [it for it in self._on(torch.device("cpu")).named_children() if it[0] != self._list.split(".")[0]]
-        hooks = [it.register_forward_hook(lambda *_, name=name: after.append(name)) for name, it in children]
-        output = self._run_body(visit, torch.empty(_PROBES[0]))
-        for hook in hooks:
-            hook.remove()
-        if len(self.blocks) < len(self._layers):
-            raise Refusal(f"never calls layer {len(self.blocks)}")
-        self.last_of_each_kind = [alike[-1] for alike in templates.values()]
-        for operations, (first, *_) in templates.items():
-            with refusing(f"layer {first} ({type(self._layers[first]).__name__})"):
-                template = partial(_block, _Kind(self, first, self._layers[first], routes="topk" in operations))
-            compilable = "cumsum" not in operations  # a scan in chunks takes the compiler a quarter of an hour
-            for i in templates[operations]:
-                self.blocks[i] = replace(self.blocks[i], template=template, compilable=compilable)
-        return after, type(output)
-
-    def _add_block(self, i: int, x: Tensor, arguments: tuple) -> str:
-        """Runs the layer without storage. Returns what tells its kind."""
-        layer, leaves = self._layers[i], pytree.tree_leaves(arguments)
-        if x.shape != (*_PROBES[0], self.width):
-            raise Refusal("takes an input that is not one vector for each token")
-        if any(leaf is _PASSED_ON or (isinstance(leaf, Tensor) and leaf.isnan().any()) for leaf in leaves):
-            raise Refusal("takes more than its input from other layers or from the embedding")
-        tensors, buffers = stored(layer), dict(layer.named_buffers())
-        if not all(t.is_floating_point() for t in tensors.values()) or len({*map(id, tensors.values())}) < len(tensors):
-            raise Refusal("has weights that are tied, or that are no real numbers")
-        projections = kernels.take_over_projections(layer)
-        args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.to("meta"), arguments)
-        kwargs = {key: _WriteOnly() if isinstance(it, dict) else it for key, it in kwargs.items()}
-        tree = pytree.tree_structure((args, kwargs))
-        on_meta = {name: t.to("meta") for name, t in (buffers | tensors).items()}
-        with meter.FusedAttention(), torch.no_grad(), _Trace() as trace:
-            y = functional_call(layer, on_meta, (x.to("meta"), *args), kwargs, tie_weights=False)
-        if pytree.tree_structure((args, kwargs)) != tree:
-            raise Refusal("leaves tensors for later layers")
-        self.extras.append(None if isinstance(y, Tensor) else [None if it is None else _PASSED_ON for it in y[1:]])
-        for _, (q, k, _, window), _ in (it for it in trace.operations if it[0] == "attention.default"):
-            self.attentions.add((q[0][2], k[0][2], q[0][3], 0 if window == _PROBES[0][1] else window))
-
-        fixed, shapes = (
-            frozenset(tensors.keys() & buffers.keys()),
-            {name: tuple(t.shape) for name, t in tensors.items()},
-        )
-        transposed = any(projections.values()) or any(getattr(it, "is_transposed", False) for it in layer.modules())
-        more = dict(frozen=fixed, buffers=fixed, projections=tuple(projections), transposed=transposed)
-        self.blocks.append(Unit(f"block{i}", shapes, _block, print, f"{self.path}.{i}.", **more))  # type: ignore[arg-type]
-        constants = [hash(t.numpy().tobytes()) for name, t in buffers.items() if name not in fixed]
-        # A window that lives in a mask leaves no trace here, so the config's entries for the layer count too.
-        every_layer = list(range(len(self._layers)))  # such a list only says that all layers have something
-        lists = [it for it in self.settings.values() if isinstance(it, list) and it != every_layer]
-        entries = [it[i] for it in lists if len(it) == len(every_layer)]
-        return repr(
-            (shapes, trace.operations, constants, entries, [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)])
-        )
-
-    def _find_ends(self, whole: Any, text: Any, after: list[str], output: Any) -> None:
-        """The head is the modules that follow the layers, and then the model's own forward around an empty body."""
-        last_modules = [self._body.get_submodule(name) for name in after]
-
-        def body(*_: Any, inputs_embeds: Tensor, **__: Any) -> Any:
-            for module in last_modules:
-                inputs_embeds = module(inputs_embeds)
-            return output(last_hidden_state=inputs_embeds)
-
-        text.set_submodule(self._body_path, stand_in(self._body, body))
-        self._head, start = text, f"{self._body_path}."
-        in_body = {start + name: t for name, t in self._outer.items()}
-        outside = {name: t for name, t in stored(text).items() if not name.startswith(start)}
-        names: dict[int, str] = {}  # in the whole model; a tied tensor has its first
-        for name, t in (in_body | outside).items():
-            own = self._whole_body + name.removeprefix(self._body_path) if name in in_body else None
-            names.setdefault(id(t), own or next(it for it in stored(whole) if f".{it}".endswith(f".{name}")))
-        last = {name: t for name, t in in_body.items() if name.removeprefix(start).split(".")[0] in after} | outside
-        self._first = {name.removeprefix(start): names[id(t)] for name, t in in_body.items() if name not in last}
-        self._last = {name: names[id(t)] for name, t in last.items()}
-        tables = (text.get_output_embeddings().weight, self._body.get_input_embeddings().weight)
-        self.tables = tuple(names[id(t)] for t in tables)
-        ends = [{*self._first.values()}, {*self._last.values()}]
-        ends = [ends[0] | ends[1]] * 2 if ends[0] & ends[1] else ends
-        buffers = dict(whole.named_buffers()).keys()
-        self.ends: list[dict[str, Any]] = [
-            dict(
-                shapes={n: tuple(t.shape) for n, t in stored(whole).items() if n in end},
-                frozen=frozenset(end & buffers),
-                buffers=frozenset(end & buffers),
-            )
-            for end in ends
-        ]
-        others = [it for it in self._body.children() if isinstance(it, nn.Embedding) and it.weight is not tables[1]]
-        self.positions = getattr(text.config, "max_position_embeddings", 0) if others else 0  # that it has learnt
-
-    def embed(self, w: Weights, tokens: Tensor) -> Tensor:
-        with kernels.WideLookups():
-            x, _ = self._until(0, tokens, {ours: w[name] for ours, name in self._first.items()}, input_ids=tokens)
-        return x.to(w[self.tables[1]].dtype)
-
-    def logits(self, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)
-        w = {ours: w[name] for ours, name in self._last.items()}
-        row = x.reshape(1, -1, x.size(-1))
-        logits = functional_call(self._head, w, (), {"inputs_embeds": row}, tie_weights=False).logits
-        return logits.view(*x.shape[:-1], -1).float()
