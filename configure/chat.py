@@ -1,6 +1,6 @@
 """Fine-tunes a chat model on conversations, however few or many. Give your own init_from and dataset.
 
-On a GPU, raise step_tokens to 40k or more if the data allows. With --lora_rank=16, take ten times the rate.
+On a GPU, raise step_tokens to 40k if you can. With --lora_rank=16, take ten times the learning rate.
 """
 
 out_dir = "out-chat"

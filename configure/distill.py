@@ -1,6 +1,6 @@
 """gpt-oss-120b teaches adapters on gpt-oss-20b, on one GPU of 24 GB with 80 GB of RAM. Point dataset at your own.
 
-The teacher scores the run's rows before the first step, in its published 65 GB, and is freed before the student loads.
+The teacher scores the sequences before the first step, in its published 65 GB, and is freed before the student loads.
 Its 32 likeliest ids take 260 bytes of disk for each target.
 """
 

@@ -2,7 +2,7 @@
 
 python data/prepare.py YOUR_PAIRS.jsonl --pairs=True --out=data/pairs --tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct
 
-The model first scores the pairs, as its own reference. With --lora_rank=16, take ten times the rate.
+The model is its own reference. With --lora_rank=16, take ten times the learning rate.
 """
 
 out_dir = "out-dpo"

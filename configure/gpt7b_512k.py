@@ -1,6 +1,6 @@
 """Qwen2.5-7B's shape with a context of 524,288 tokens, on one GH200 (96 GB, and 480 GB of RAM).
 
-A block's input is 524,288 x 3,584 x 2 B = 3.8 GB, and there are 29: those that the device cannot hold spill to
+A block's input is 524,288 x 3,584 x 2 B = 3.8 GB, and there are 29: those that the GPU cannot hold spill to
 the host, beside 7.62B x 14 B = 107 GB of state. Token-wise work runs in 32 tiles of 16,384 tokens.
 """
 

@@ -2,7 +2,7 @@
 
 host    116.83B x 12 B = 1,402 GB, and three gradient buffers of 3.21B x 2 B = 19 GB.
 device  37 saved inputs x 327,680 tokens x 2,880 x 2 B = 70 GB, and slots for a block of 3.21B x 14 B = 45 GB.
-step    A token uses only 5.1B parameters, while the link and Adam move all of them, so a step must be long. And each
+step    A token uses only 5.1B parameters, while PCIe and Adam move all of them, so a step must be long. And each
         micro-batch adds to all of a block's fp32 sums, 12 B x 3.21B, so a micro-batch must be large.
 """
 

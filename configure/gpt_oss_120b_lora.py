@@ -4,7 +4,7 @@ host    114.66B expert weights x 0.53 B, as published = 61 GB, and 2.17B others 
 device  one decoded block of 3.19B x 2 B = 6 GB, two slots for a packed one = 3.5 GB, and the saved inputs that fit.
 step    The weights go up twice in a step, 130 GB in all, so more tokens a step are more efficient.
 
-With 96 GB of RAM, --lora_targets=all-linear,experts adapts the experts too. On a larger card, raise batch_size to 8.
+With 96 GB of RAM, --lora_targets=all-linear,experts adapts the experts too. On a larger GPU, raise batch_size to 8.
 """
 
 out_dir = "out-gpt-oss-120b-lora"

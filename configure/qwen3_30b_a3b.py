@@ -2,7 +2,7 @@
 
 host    30.53B x 12 B = 366 GB, and three gradient buffers of 0.62B x 2 B = 4 GB.
 device  49 saved inputs x 196,608 tokens x 2,048 x 2 B = 39 GB, and slots for a block of 0.62B x 14 B = 9 GB.
-step    A token uses only 3.0B parameters, while the link and Adam move all of them, so a step must be long.
+step    A token uses only 3.0B parameters, while PCIe and Adam move all of them, so a step must be long.
 """
 
 out_dir = "out-qwen3-30b-a3b"

@@ -2,7 +2,7 @@
 
 host    122.11B x 12 B = 1,465 GB, and three gradient buffers of 2.51B x 2 B = 15 GB.
 device  49 saved inputs x 229,376 tokens x 3,072 x 2 B = 69 GB, and slots for a block of 2.51B x 14 B = 35 GB.
-step    A token uses only 9.0B parameters, while the link and Adam move all of them, so a step must be long.
+step    A token uses only 9.0B parameters, while PCIe and Adam move all of them, so a step must be long.
 """
 
 out_dir = "out-qwen3.5-122b"
