@@ -30,7 +30,7 @@ from engine.runner import Runner
 from model import GPT, IGNORE
 from zoo import forks
 from zoo.bridge import kernels
-from zoo.bridge.parts import Parts
+from zoo.bridge.parts import Decoder
 
 LONGROPE = dict(rope_type="longrope", short_factor=[1.0] * 8, long_factor=[2.0] * 8, factor=2.0, rope_theta=1e4)
 FAMILIES = {
@@ -214,11 +214,11 @@ def test_what_is_not_right_is_refused_by_name(kind, changes, word, reason):
 @pytest.mark.parametrize("fault", ["window", "experts", "head"])
 def test_the_check_catches_a_planted_fault(fault, monkeypatch):
     make("mixtral", sliding_window=40)
-    attend, summed, logits = kernels.attend, kernels.Groups.summed, Parts.logits
+    attend, summed, logits = kernels.attend, kernels.Groups.summed, Decoder.logits
     planted = {
         "window": (kernels, "attend", lambda q, k, v, window, sinks: attend(q, k, v, window + 1, sinks)),
         "experts": (kernels.Groups, "summed", lambda groups, rows: 1.02 * summed(groups, rows)),
-        "head": (Parts, "logits", lambda parts, w, x: 1.01 * logits(parts, w, x)),
+        "head": (Decoder, "logits", lambda parts, w, x: 1.01 * logits(parts, w, x)),
     }
     monkeypatch.setattr(*planted[fault])
     with pytest.raises(Refusal, match={"window": "token 40 on", "experts": "layer 3", "head": "the head"}[fault]):
