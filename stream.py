@@ -45,6 +45,7 @@ class Engine:
         clip: Clip,
         adam_threads: int = 1,
     ) -> None:
+        # A unit without optimizer state, as in a run that only evaluates, counts as frozen.
         self.units = [u if states[u.name].train else replace(u, frozen=frozenset(u.shapes)) for u in units]
         self.states = states
         self.device = device
@@ -56,7 +57,7 @@ class Engine:
         self._lanes = Lanes(device)
         self._weights = WeightSlots(units, states, device, self._lanes, runner, placement)
         self._saved = SavedActivations(self.units, device, self._lanes, placement)
-        self.gradients = Gradients(units, states, device, self._lanes, clip)
+        self.gradients = Gradients(self.units, states, device, self._lanes, clip)
 
     def step(
         self,
@@ -72,6 +73,8 @@ class Engine:
         The last updates end after this returns, beside the next step's forward.
         """
         last = len(self.units) - 1
+        if self._lowest > last:
+            raise ValueError("every tensor is frozen, so there is nothing to train")
         order = [*range(last), *range(last, self._lowest - 1, -1)]  # up to the head, and down again
         weights = self._weights.stream(self.units, order, self.gradients.updates)
         with_mask = any(unit.statistics for unit in self.units)
@@ -139,19 +142,20 @@ class Engine:
             total = torch.zeros((), dtype=torch.float64, device=self.device.where)
             dy = torch.full((), 1 / n_targets, device=self.device.where)
             for batch in micro_batches:
-                dx = self.device.empty(batch.x.shape, batch.x.dtype)  # it cannot be x, which a kept graph may hold
+                x = batch.x.flatten(0, 1)
+                dx = self.device.empty(x.shape, x.dtype)  # it cannot be x, which a kept graph may hold
                 for k, chunk in enumerate(batch.chunks(self._placement.chunk)):
-                    dx.flatten(0, 1)[chunk], loss = self._runner.loss_and_backward(
+                    dx[chunk], loss = self._runner.loss_and_backward(
                         head,
                         w | cut(batch.taken_by(head), chunk),
                         sums | cut(batch.side_sums(head), chunk),
                         dy,
                         key=(key, last, batch.number, k),
-                        x=batch.x.flatten(0, 1)[chunk],
+                        x=x[chunk],
                         targets=batch.targets.flatten()[chunk],
                     )
                     total += loss
-                batch.x = dx
+                batch.x = dx.view(batch.x.shape)
         return total
 
     def _backward(self, weights: Iterator[Weights], micro_batches: list[MicroBatch], penalties: Penalties) -> None:

@@ -88,8 +88,9 @@ def _step_rows(plan: Plan) -> dict[str, str]:
     shape = f"{work.micro_batches} x {work.batch_size} x {work.block_size}"
     if work.lengths is not None:
         shape = f"conversations of {work.lengths.mean():,.0f} tokens on average"
+    most = most_tokens(work, plan.machine)
     rows = {
-        "step": f"{work.typical_tokens:,} tokens ({shape}); at most {most_tokens(work, plan.machine):,} would fit",
+        "step": f"{work.typical_tokens:,} tokens ({shape})" + (f"; at most {most:,} would fit" if most else ""),
         "keep": f"{placement.keep} of {blocks} blocks keep their activations, and are not recomputed",
     }
     if placement.chunk < sizes.largest_chunk:

@@ -1,7 +1,9 @@
 """The engine against the same templates run resident, with autograd, clip_grad_norm_ and torch's AdamW."""
 
 import contextlib
+import gc
 import math
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -228,6 +230,25 @@ def test_a_last_matmul_that_backward_needs_is_not_skipped():
 
     with engine_of(with_template(2, by_length)) as engine:
         check_gradients(engine, *batches_of(0))
+
+
+def test_a_closed_engine_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        with engine_of() as engine:
+            engine.step(*batches_of(0), ADAMW)
+            engine.drain()
+        alive = weakref.ref(engine)
+        del engine
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_a_step_with_nothing_to_train_is_refused():
+    units = [replace(unit, frozen=frozenset(unit.shapes)) for unit in TINY.units()]
+    with engine_of(units) as engine, pytest.raises(ValueError, match="nothing to train"):
+        engine.step(*batches_of(0), ADAMW)
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ CASES["two_ranks"] = two_ranks_against_one
 
 
 def run_and_print(case, folder):
-    """pytest shows a failure only at its end, which a machine that is lent by the minute may not reach."""
+    """pytest shows a failure only at its end, which a run with a time limit may not reach."""
     try:
         report = CASES[case](folder)
     except Exception as error:
