@@ -69,7 +69,10 @@ def _decode(decode: Callable[[Weights], Tensor], operands: Weights) -> None:
 
 
 class Tape(NamedTuple):
-    """Holds one micro-batch's way back through one unit. It is immutable, so its `backward` cannot hold on to it."""
+    """Holds one micro-batch's way back through one unit. It is immutable, so its `backward` cannot hold on to it.
+
+    `backward` comes from `_backward_through` if autograd has a graph, and is else `Runner._replay`.
+    """
 
     unit: Unit
     w: Weights
@@ -237,7 +240,8 @@ def _backward_through(outputs: _Outputs, leaves: Weights, x: Tensor) -> Callable
     edges = {name: get_gradient_edge(value) for name, value in {"": y, **noted}.items() if value.requires_grad}
 
     def add_to_sum(total: Tensor, leaf: Tensor) -> None:  # at once, so that one weight's gradient exists at a time
-        total += leaf.grad  # type: ignore[arg-type]
+        if leaf.grad is not None:  # a tiled block has none for a weight that it does not use
+            total += leaf.grad
         leaf.grad = None
 
     def backward(sums: Weights, dy: Tensor, d_noted: Statistics) -> Tensor | None:

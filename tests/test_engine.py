@@ -185,6 +185,16 @@ def test_nothing_non_finite_reaches_the_state(clip_mode, what):
         assert changed == {n for n in after if updated and n.startswith(("model.layers.2", "lm_head", "model.norm"))}
 
 
+def test_a_tiled_block_may_ignore_a_weight():
+    class WithSpare(type(TINY)):
+        def shapes(self, layer):
+            return super().shapes(layer) | {"spare.weight": (3, 4)}
+
+    model = WithSpare(**vars(TINY))
+    with engine_of(model, tile=4) as engine:
+        check_gradients(engine, *batches_of(0), units=model.units())
+
+
 def test_a_template_may_ignore_a_weight():
     units = with_template(2, lambda _, w, x, notes: x * w["post_attention_layernorm.weight"])
     with engine_of(units) as engine:
