@@ -2,7 +2,9 @@
 
 The model owns no tensor. Each method takes `w`, one layer's weights under their Hugging Face names, so that the engine
 can stream the layers through it. `notes` holds what else a method may want to know or to pass on (layers/notes.py).
-A fork edits a method, or overrides it in a subclass, as the families in zoo/ do.
+
+A fork edits a method, or overrides it in a subclass, as the families in zoo/ do. A field that it adds becomes a
+setting, which checkpoints keep. `python bench.py gradcheck --your_setting=...` then checks the fork against autograd.
 
 B sequences, T positions, C width, H heads, D head size, V vocabulary.
 """
@@ -59,7 +61,9 @@ class GPT(Model):
         return x
 
     def attention(self, w: Weights, x: Tensor, notes: Notes) -> Tensor:
-        attended = notes.across(self.qkv, self.attend, w, x)  # attend(qkv(x)): the one place where tokens meet
+        # This is attend(qkv(x)), the one place where tokens meet. Work on each token alone may come before or after it.
+        # In a long sequence such work runs in tiles, and what comes before runs twice (layers/block.py).
+        attended = notes.across(self.qkv, self.attend, w, x)
         return linear(w, "self_attn.o_proj", attended)
 
     def qkv(self, w: Weights, x: Tensor, notes: Notes) -> tuple[Tensor, ...]:  # (B, T, C) -> (B, T, H, D) each
@@ -94,6 +98,7 @@ class GPT(Model):
     # What the weights are, and how they start.
 
     def shapes(self, layer: int) -> Shapes:
+        """Lists a block's weights. Their names also decide `init`, `biases`, weight decay and which get adapters."""
         return attention_shapes(self) | swiglu_shapes(self, "mlp")
 
     def init(self, name: str, n: int, generator: torch.Generator) -> Tensor:

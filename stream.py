@@ -8,6 +8,9 @@ With units 0 to 3, four things go on at once:
     compute        [0][ 1 ][ 2 ][ 3: loss ][    2    ][    1    ][0]          [0][ 1 ]      this file, engine/runner.py
     download                               [3]        [2]        [1][0]                     engine/gradients.py
     Adam                                      [ 3 ]      [ 2 ]      [1][0]                  cpu_adam.py
+
+That is with clip_mode=running. By default the clip needs the whole gradient's norm, so Adam starts after backward, in
+the order 0 to 3, and runs beside the next forward.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -163,12 +166,12 @@ class Engine:
         self._send_gradient(len(self.units) - 1)
         for i in reversed(range(self._lowest, len(self.units) - 1)):
             unit = self.units[i]
-            next(weights)  # they come back to the slot that the tapes know them by
+            next(weights)  # this uploads the unit again, into the slot that its tapes still point to
             tapes = self._saved.take(i)
             sums = self.gradients.sums(unit.name)
             d_statistics = penalties.gradients(i)
             with self.device.span("compute", "backward", unit.name):
-                for batch in micro_batches:  # each tape is freed as soon as it is used
+                for batch in micro_batches:  # batch.x is now a gradient, and each tape is freed as soon as it is used
                     d_noted = d_statistics | batch.side_gradients(unit)
                     batch.x = tapes.pop(0).backward(sums | batch.side_sums(unit), batch.x, d_noted)
             self._send_gradient(i)

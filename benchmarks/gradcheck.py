@@ -1,5 +1,7 @@
 """Checks the model's streamed gradients against plain autograd. Run it after changing model.py.
 
+python bench.py gradcheck --n_layer=2 --qk_norm=True       it takes train.py's settings
+
 The blocks are kept, then recomputed, then run in tiles, and each time the reference runs them whole.
 """
 

@@ -115,7 +115,7 @@ class Gradients:
         flat = sums.data[: layout.size]
         read = on_host.free
 
-        def reduce() -> float:
+        def reduce_and_square_norm() -> float:
             with device.span("network" if device.ranks.size > 1 else "download", "reduce", name):
                 rows = device.ranks.reduce(flat).view(-1, ALIGN)  # one long fp32 sum would lose digits
                 return device.ranks.total(torch.linalg.vector_norm(rows, dim=1).square().sum(dtype=torch.float64))
@@ -124,15 +124,19 @@ class Gradients:
             wait(square)  # the ranks' gradients have been summed
             wait(read)  # Adam has finished with the gradient that was in the host buffer
             with device.span("download", "gradient", name):
-                self._lanes.copy([on_host.data[: layout.shard]], [device.ranks.shard(flat).to(device.dtype)])
+                gradient = device.ranks.shard(flat).to(device.dtype)  # the fp32 sum is rounded once, for the link
+                self._lanes.copy([on_host.data[: layout.shard]], [gradient])
 
-        square = self._squares[name] = self._lanes.after_compute(reduce)
+        square = self._squares[name] = self._lanes.after_compute(reduce_and_square_norm)
         sums.free = self._lanes.download.submit(download)
         return sums.free
 
     def _update(self, name: str, on_host: _Buffer, arrived: Future) -> None:
         # The job may run as late as the next step, so it takes these as they are now.
-        squares, shares, loss, optimize = dict(self._squares), self.shares, self._loss, self._optimize
+        squares = dict(self._squares)
+        shares = self.shares
+        loss = self._loss
+        optimize = self._optimize
 
         def update() -> None:
             wait(arrived)  # Adam runs only after the download

@@ -30,7 +30,8 @@ def with_added_fields(settings: type) -> type:
         else:
             default = "" if field.default is MISSING else f" (default: {field.default!r})"
             settings.__annotations__[field.name] = get_type_hints(GPT)[field.name] | None
-            setattr(settings, field.name, option(None, f"a field of model.GPT{default}", resume="model"))
+            heading: dict[str, Any] = {"topic": "This fork's model"} if field is ADDED[0] else {}
+            setattr(settings, field.name, option(None, f"a field of model.GPT{default}", resume="model", **heading))
     return settings
 
 
