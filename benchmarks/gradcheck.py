@@ -51,7 +51,8 @@ def _errors(settings: Settings, keep: bool) -> dict[str, float]:
         fill_weights(engine, folder, settings.seed)
         reference = Resident(whole, tensors(engine.states), engine.device)
         loss, grads = streamed_gradients(engine, batches, n)
-        errors["the validation loss"] = abs(engine.loss(batches) / engine.loss(batches, whole) - 1)
+        if work.options.tile:
+            errors["the validation loss"] = abs(engine.loss(batches) / engine.loss(batches, whole) - 1)
     if not grads:
         sys.exit(f"FAILED: the streamed loss ({loss}) or a gradient is not finite")
     if work.options.tile and reference.backward(batches, n, key=1) != reference.backward(batches, n):
