@@ -225,8 +225,9 @@ class Engine:
         return torch.cat(list(self._head_outputs(head, w, batch))).unflatten(0, batch.targets.shape)
 
     def _head_outputs(self, head: Unit, w: Weights, batch: MicroBatch) -> Iterator[Tensor]:
+        x = batch.x.flatten(0, 1)
         for chunk in batch.chunks(self._placement.chunk):
-            inputs = batch.x.flatten(0, 1)[chunk], batch.targets.flatten()[chunk]
+            inputs = x[chunk], batch.targets.flatten()[chunk]
             yield self._runner.evaluate(head, w | cut(batch.taken_by(head), chunk), *inputs)[0]
 
     @property
