@@ -63,7 +63,9 @@ class Resident:
     def __init__(self, units: list[Unit], weights: Weights, device: Device, grad_clip: float = 0.0) -> None:
         self.figures: dict[str, float] = {}
         self._totals: dict[str, dict[int, Tensor]] = {}  # of each statistic, by unit
-        self.units, self.device, self._grad_clip = units, device, grad_clip
+        self.units = units
+        self.device = device
+        self._grad_clip = grad_clip
         self.weights: Weights = {name: torch.nn.Parameter(t.to(device.where, copy=True)) for name, t in weights.items()}
         for name in (unit.prefix + name for unit in units for name in unit.frozen):
             self.weights[name].requires_grad_(False)

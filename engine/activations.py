@@ -23,7 +23,9 @@ KEPT_MARGIN = 0.05  # the plan leaves this fraction of the kept activations' siz
 
 class SavedActivations:
     def __init__(self, units: list[Unit], device: Device, lanes: Lanes, placement: Placement) -> None:
-        self._units, self._device, self._lanes = units, device, lanes
+        self._units = units
+        self._device = device
+        self._lanes = lanes
         self._most_kept = (1 + KEPT_MARGIN) * placement.keep_bytes
         self._lowest = lowest_trained(units)  # nothing waits below it
         spilled = placement.spilled(self._lowest)

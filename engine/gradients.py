@@ -50,7 +50,9 @@ class Gradients:
 
     def __init__(self, units: list[Unit], states: States, device: Device, lanes: Lanes, clip: Clip) -> None:
         self._states = {name: state for name, state in states.items() if state.train}
-        self._device, self._lanes, self._clip = device, lanes, clip
+        self._device = device
+        self._lanes = lanes
+        self._clip = clip
         sizes = {name: size(state.unit.shapes) for name, state in self._states.items()}
         self.shares = {name: n / sum(sizes.values()) for name, n in sizes.items()}  # of the last step's squared norm
         self.norms: dict[str, float] = {}  # of each unit's last gradient

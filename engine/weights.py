@@ -23,7 +23,9 @@ class WeightSlots:
     def __init__(
         self, units: list[Unit], states: States, device: Device, lanes: Lanes, runner: Runner, placement: Placement
     ) -> None:
-        self._device, self._lanes, self._runner = device, lanes, runner
+        self._device = device
+        self._lanes = lanes
+        self._runner = runner
         self._segments = {unit.name: [states[segment.name] for segment in unit.segments()] for unit in units}
         self._resident = {name: _own_buffer(states[name], device, placement.in_place) for name in placement.resident}
         self._uploaded = set(placement.resident) if placement.in_place else set()
