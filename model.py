@@ -133,7 +133,7 @@ class GPT(Model):
         embedding = Unit("embedding", first, bound(type(self).embed, self), self.init, compilable=False)
         head = Unit("embedding" if self.tie_embeddings else "head", last, bound(type(self).loss, self), self.init)
         embedding, *blocks, head = self.wired([embedding, *map(self.block, range(self.n_layer)), head])
-        return [embedding, *(for_sequences(block, options.max_length, options.tile) for block in blocks), head]
+        return [embedding, *(for_sequences(block, options) for block in blocks), head]
 
     # What the plan and the self-check need to know (see layers/architecture.py).
 

@@ -27,7 +27,7 @@ from engine.device import Device, wait
 from engine.gradients import Clip, Gradients
 from engine.lanes import Lanes
 from engine.losses import Penalties, StepObjective
-from engine.micro_batch import MicroBatch, cut
+from engine.micro_batch import Chunk, MicroBatch, cut
 from engine.placement import Placement
 from engine.runner import Runner
 from engine.state import HostState, States
@@ -128,6 +128,7 @@ class Engine:
                         key=(key, i, batch.number),
                         keep=self._saved.keeps_activations(i),
                         mask=batch.mask,
+                        bounds=batch.bounds,
                         cache_attention=self._placement.cache_attention,
                     )
                     unit.check_notes(tape.noted)
@@ -146,18 +147,21 @@ class Engine:
             dy = torch.full((), 1 / n_targets, device=self.device.where)
             for batch in micro_batches:
                 x = batch.x.flatten(0, 1)
-                dx = self.device.empty(x.shape, x.dtype)  # it cannot be x, which a kept graph may hold
+                dx = self.device.empty(x.shape, x.dtype).zero_()  # it cannot be x, which a kept graph may hold
                 for k, chunk in enumerate(batch.chunks(self._placement.chunk)):
+                    side_sums = cut(batch.side_sums(head), chunk)
                     dx[chunk], loss = self._runner.loss_and_backward(
                         head,
                         w | cut(batch.taken_by(head), chunk),
-                        sums | cut(batch.side_sums(head), chunk),
+                        sums | side_sums,
                         dy,
                         key=(key, last, batch.number, k),
                         x=x[chunk],
                         targets=batch.targets.flatten()[chunk],
                     )
                     total += loss
+                    for name, whole in batch.side_sums(head).items():  # a chunk of scattered tokens is a copy
+                        whole.flatten(0, 1)[chunk] = side_sums[name]
                 batch.x = dx.view(batch.x.shape)
         return total
 
@@ -202,7 +206,7 @@ class Engine:
         weights = self._weights.stream(units, range(len(units)), self.gradients.updates)
         for unit, w in zip(units[:-1], weights):
             for batch in micro_batches:
-                batch.x, noted = self._runner.evaluate(unit, w | batch.taken_by(unit), batch.x)
+                batch.x, noted = self._runner.evaluate(unit, w | batch.taken_by(unit), batch.x, bounds=batch.bounds)
                 batch.receive(unit, noted)
         return next(weights), micro_batches
 
@@ -212,23 +216,28 @@ class Engine:
         w, micro_batches = self.forward(batches, units)
         total = torch.zeros((), dtype=torch.float64, device=self.device.where)
         for batch in micro_batches:
-            for loss in self._head_outputs(units[-1], w, batch):
+            for _, loss in self._head_outputs(units[-1], w, batch):
                 total += loss
         return self._lanes.total(total).result()
 
     def token_values(self, batches: Sequence[Batch], units: list[Unit]) -> list[Tensor]:
-        """For a head that gives values for each token, returns each micro-batch's as (B, T, ...) on the host."""
+        """For a head that gives values for each target, returns each micro-batch's as (B, T, ...) on the host."""
         w, micro_batches = self.forward(batches, units)
         return [self._token_values(units[-1], w, batch).cpu() for batch in micro_batches]
 
     def _token_values(self, head: Unit, w: Weights, batch: MicroBatch) -> Tensor:
-        return torch.cat(list(self._head_outputs(head, w, batch))).unflatten(0, batch.targets.shape)
+        outputs = list(self._head_outputs(head, w, batch))
+        first = outputs[0][1]
+        table = first.new_zeros(batch.targets.numel(), *first.shape[1:])
+        for chunk, values in outputs:
+            table[chunk] = values
+        return table.unflatten(0, batch.targets.shape)
 
-    def _head_outputs(self, head: Unit, w: Weights, batch: MicroBatch) -> Iterator[Tensor]:
+    def _head_outputs(self, head: Unit, w: Weights, batch: MicroBatch) -> Iterator[tuple[Chunk, Tensor]]:
         x = batch.x.flatten(0, 1)
         for chunk in batch.chunks(self._placement.chunk):
             inputs = x[chunk], batch.targets.flatten()[chunk]
-            yield self._runner.evaluate(head, w | cut(batch.taken_by(head), chunk), *inputs)[0]
+            yield chunk, self._runner.evaluate(head, w | cut(batch.taken_by(head), chunk), *inputs)[0]
 
     @property
     def grad_norms(self) -> dict[str, float]:

@@ -55,7 +55,7 @@ def train_step(settings: Settings, work: Work, engine: Engine, data: Split, done
     objective = step_objective(settings, work, data, sequences, batches)  # None for cross-entropy
     step = engine.step(batches, sequences.targets, adamw, (settings.seed, done), objective)
     row = {"iter": done + 1, **step._asdict(), "lr": lr, "tokens": sequences.tokens, **engine.figures}
-    return row | {"flops": sum(work.sequence_flop(len(x)) for x, _ in sequences.items)}
+    return row | {"flops": sum(work.sequence_flop(len(x), int((y >= 0).sum())) for x, y in sequences.items)}
 
 
 def loop(run: Run, report: Report, saver: Saver) -> None:

@@ -35,7 +35,7 @@ def run(options: Options) -> dict[str, Any]:
     lengths = work.lengths
     length = options.block_size if lengths is None else round((lengths.astype(float) ** 2).sum() / lengths.sum())
     tokens = work.typical_tokens
-    tflops = tokens * work.sequence_flop(length) / length / seconds / 1e12
+    tflops = tokens * work.sequence_flop(length, work.target_share * length) / length / seconds / 1e12
     host_bytes = sum(plan.host)
     busy = busy_shares(spans, seconds)
 

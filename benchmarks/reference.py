@@ -85,10 +85,11 @@ class Resident:
         """Returns the sum of one micro-batch's losses."""
         x = batch.x.to(self.device.where)
         side = {name: t.to(x.device) for name, t in batch.side.items()}
+        bounds = batch.bounds(x.device)
 
         def notes_for(i: int) -> Notes:
             mask = batch.mask.to(x.device) if self.units[i].statistics else None
-            return Notes(mask, seed=torch.tensor(seed_of(key, i)), takes=tuple(self.units[i].takes))
+            return Notes(mask, seed=torch.tensor(seed_of(key, i)), takes=tuple(self.units[i].takes), bounds=bounds)
 
         for i, unit in enumerate(self.units[:-1]):
             reseed(x.device, key, i, batch.number)

@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from common import fingerprint, host
 from common.errors import Refusal
 from common.fingerprint import seed_of
 from data import prepare, store, tokenizer
-from engine.batch import Batch, group_sizes, padded_length
+from engine.batch import Batch, Batching
 from model import IGNORE
 
 _SCANNED = 1 << 26  # ids that are checked before training; later ones are checked as they are read
@@ -63,6 +64,15 @@ def sequence_lengths(name: str, block_size: int) -> np.ndarray | None:
     return (_spans(index, block_size)[:, 1] - 1).clip(1, block_size) if len(index) and len(index) % 2 == 0 else None
 
 
+def target_share(name: str) -> float:
+    """Estimates the fraction of a data set's tokens that are targets, from its first few million."""
+    folder = find(name)
+    if not (folder and describe(name).conversations and (folder / "train.mask").exists()):
+        return 1.0
+    mask = np.fromfile(folder / "train.mask", np.uint8, count=1 << 22)
+    return np.count_nonzero(mask) / max(1, len(mask))
+
+
 def _standard_library(model: Any) -> Path:
     """Prepares the default data set on first use: as bytes, or with the tokenizer of the `model` folder."""
     own = model and tokenizer.present(model.files) and tokenizer.vocabulary(model.files)
@@ -104,7 +114,6 @@ class Sequences(NamedTuple):
     """Holds the sequences of one step, as (inputs, targets)."""
 
     items: list[tuple[np.ndarray, np.ndarray]]
-    block_size: int
 
     @property
     def tokens(self) -> int:
@@ -114,33 +123,21 @@ class Sequences(NamedTuple):
     def targets(self) -> int:
         return sum(int((y != IGNORE).sum()) for _, y in self.items)
 
-    def batches(
-        self, batch_size: int, rank: int = 0, ranks: int = 1, multiple: int = 1, overhead: float | None = None
-    ) -> list[Batch]:
-        """Returns this rank's micro-batches, each of similar lengths and of at most batch_size x block_size tokens.
-
-        Lengths are rounded up to a `multiple`. Padding is on the right, where causal attention keeps it from every
-        real token, so attention needs no mask. `overhead` is as `group_sizes` has it.
-        """
-        order = sorted(range(len(self.items)), key=lambda i: -len(self.items[i][0]))
-        lengths = [padded_length(len(self.items[i][0]), multiple) for i in order]
-        sizes = group_sizes(lengths, batch_size * padded_length(self.block_size, multiple), overhead)
+    def batches(self, batching: Batching, rank: int = 0, ranks: int = 1) -> list[Batch]:
+        """Returns this rank's micro-batches. Causal attention keeps their padding from every real token."""
+        all_lengths = [len(x) for x, _ in self.items]
         batches = []
         tokens_of_rank = [0] * ranks
-        for number, (size, end) in enumerate(zip(sizes, itertools.accumulate(sizes))):
+        for number, indices in enumerate(batching.groups(all_lengths)):
+            lengths = [all_lengths[i] for i in indices]
+            blank = torch.empty(batching.shape(lengths))
             idlest = tokens_of_rank.index(min(tokens_of_rank))
-            tokens_of_rank[idlest] += size * lengths[end - size]
+            tokens_of_rank[idlest] += blank.numel()
             if idlest == rank:
-                batches.append(self._batch(order[end - size : end], lengths[end - size], number))
+                batch = Batch(blank, blank, number, lengths, indices, packed=batching.packed)
+                inputs, targets = zip(*(self.items[i] for i in indices))
+                batches.append(replace(batch, x=batch.lay_out(inputs), y=batch.lay_out(targets, IGNORE)))
         return batches
-
-    def _batch(self, indices: list[int], length: int, number: int) -> Batch:
-        x = np.zeros((len(indices), length), np.int64)
-        y = np.full_like(x, IGNORE)
-        lengths = [len(self.items[i][0]) for i in indices]
-        for row, (i, n) in enumerate(zip(indices, lengths)):
-            x[row, :n], y[row, :n] = self.items[i]
-        return Batch(torch.from_numpy(x), torch.from_numpy(y), number, lengths, indices)
 
 
 def is_for_evaluation(folder: Path) -> bool:
@@ -281,7 +278,7 @@ class Split:
                 trained = self._read(self._path.with_suffix(".mask"), np.dtype(np.uint8), start, length)
                 targets = np.where(trained[1:], targets, IGNORE)
             items.append((ids[:-1], targets))
-        return Sequences(items, self._block)
+        return Sequences(items)
 
 
 class Dataset:

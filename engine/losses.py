@@ -9,7 +9,6 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from engine.device import Device
@@ -73,24 +72,19 @@ class StepObjective(NamedTuple):
     head: Unit  # it gives each token's loss
     trained: Tensor  # (sequences, T), as in `Tokens`
     reference: Tensor
-    indices: list[Tensor]  # for each of this rank's micro-batches, which of the sequences it holds
+    cells: list[Tensor]  # (B, T) for each of this rank's micro-batches: where its tokens lie in those tables, if flat
 
     def on(self, device: Device) -> "StepObjective":
-        indices = [device.put(tensor) for tensor in self.indices]
-        return self._replace(trained=device.put(self.trained), reference=device.put(self.reference), indices=indices)
+        cells = [device.put(tensor) for tensor in self.cells]
+        return self._replace(trained=device.put(self.trained), reference=device.put(self.reference), cells=cells)
 
     def differentiate(self, losses: list[Tensor], lanes: Lanes) -> tuple[Tensor, list[Tensor], Future]:
         """Takes each micro-batch's (B, T) losses. Returns the objective, its gradients for them, and its figures."""
         table = torch.zeros_like(self.trained)
-        longest = table.size(1)  # a micro-batch may be shorter, or be padded beyond it
-        for indices, batch_losses in zip(self.indices, losses):
-            table[:, : batch_losses.size(1)].index_copy_(0, indices, batch_losses[:, :longest])
+        for cells, batch_losses in zip(self.cells, losses):  # padding adds its loss of 0 to the first cell
+            table.view(-1).index_add_(0, cells.flatten(), batch_losses.flatten())
         lanes.all_reduce([table])
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             loss, figures = self.function(Tokens(table.requires_grad_(), self.trained, self.reference))
             (gradient,) = torch.autograd.grad(loss, table)
-        weights = [
-            F.pad(gradient[indices], (0, batch_losses.size(1) - longest)).contiguous()
-            for indices, batch_losses in zip(self.indices, losses)
-        ]
-        return loss.detach().double(), weights, lanes.fetch(figures)
+        return loss.detach().double(), [gradient.flatten()[cells] for cells in self.cells], lanes.fetch(figures)

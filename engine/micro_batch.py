@@ -4,6 +4,9 @@ It also holds the side tensors: named tensors (B, T, ...) that the batch carries
 A unit finds those that it takes among its weights, and their gradients add up as a weight's do.
 """
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,6 +15,8 @@ from engine.batch import Batch
 from engine.device import Device
 from layers.notes import Statistics
 from layers.unit import Unit, Weights
+
+Chunk = slice | Tensor  # picks some of a micro-batch's B·T tokens
 
 
 class MicroBatch:
@@ -23,6 +28,9 @@ class MicroBatch:
         self.x = device.put(batch.x)  # token ids, then each unit's output, and in backward that output's gradient
         self.targets = device.put(batch.y)
         self.mask = device.put(batch.mask) if with_mask else None
+        self.bounds = batch.bounds(device.where)
+        places = _places_for_the_head(batch.y.flatten())
+        self._places = None if len(places) == batch.y.numel() else device.put(places)
         self.side = {name: device.put(tensor) for name, tensor in batch.side.items()}
         self._differentiated: set[str] = set()  # the side tensors whose giver takes part in backward
         self._side_gradients: Weights = {}
@@ -54,11 +62,20 @@ class MicroBatch:
             self._side_gradients[name] = torch.zeros_like(self.side[name], dtype=torch.float32)
         return self._side_gradients[name]
 
-    def chunks(self, size: int) -> list[slice]:
-        """The head takes the tokens a chunk at a time, so that their logits never exist all at once."""
+    def chunks(self, size: int) -> Sequence[Chunk]:
+        """The head takes only the targets, and a chunk at a time, so that their logits never exist all at once."""
+        if self._places is not None:
+            return self._places.split(size)
         return [slice(start, start + size) for start in range(0, self.targets.numel(), size)]
 
 
-def cut(tensors: Weights, chunk: slice) -> Weights:
+def _places_for_the_head(targets: Tensor) -> Tensor:
+    """Tokens without a target fill the places up to a multiple of 8, which one compiled graph can serve."""
+    ignored = targets < 0
+    n = 8 * max(1, math.ceil(int((~ignored).sum()) / 8))
+    return ignored.argsort(stable=True)[:n]
+
+
+def cut(tensors: Weights, chunk: Chunk) -> Weights:
     """Takes a chunk of tokens from each (B, T, ...) tensor."""
     return {name: tensor.flatten(0, 1)[chunk] for name, tensor in tensors.items()}

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from common.fingerprint import seed_of
 from layers import quantised
+from layers.bounds import Bounds
 from layers.notes import Notes, Remembered, Statistics
 from layers.unit import Template, Unit, Weights, bound
 
@@ -32,9 +33,6 @@ def reseed(device: torch.device, *key: object) -> None:
 
 
 def _apply(template: Template, w: Weights, arguments: _NotesArguments, *inputs: Tensor) -> _Outputs:
-    arguments = dict(arguments)
-    if "chunks" in arguments:  # T as a multiple of a symbol compiles far faster than a T that is merely divisible
-        torch._check(inputs[0].size(1) == arguments.pop("chunks").numel())
     notes = Notes(**arguments)
     y = template(w, *inputs, notes)
     return y, notes.statistics | notes.given, notes.remembered
@@ -94,12 +92,11 @@ class Tape(NamedTuple):
 
 
 class Runner:
-    """With `dynamic_shapes`, one compiled graph serves micro-batches of any size, padded to a `length_multiple`."""
+    """With `dynamic_shapes`, one compiled graph serves micro-batches of any size."""
 
-    def __init__(self, compile: bool = False, dynamic_shapes: bool = False, length_multiple: int = 8) -> None:
+    def __init__(self, compile: bool = False, dynamic_shapes: bool = False) -> None:
         self.compile = compile
         self._dynamic = compile and dynamic_shapes
-        self._length_multiple = length_multiple
         if compile:
             from engine import compiler  # Inductor takes seconds to import
 
@@ -116,9 +113,10 @@ class Runner:
         mask: Tensor | None = None,
         cache_attention: bool = False,
         remembered: Remembered | None = None,
+        bounds: Bounds | None = None,
     ) -> tuple[Tensor, Tape]:
         """Returns the output, and the way back, for which `w` must hold the same values again. `key` seeds dropout."""
-        tape = self._blank_tape(unit, w, x, key)
+        tape = self._blank_tape(unit, w, x, key, bounds)
         tape.arguments["mask"] = None if mask is None else self._fresh(mask)
         tape.arguments["cache_attention"] = cache_attention and not keep
         tape.arguments["remembered"] = remembered or {}
@@ -182,9 +180,11 @@ class Runner:
         return _backward_through(outputs, leaves, x)(sums, dy, d_noted), outputs[0].detach() if targets else None
 
     @torch.no_grad()
-    def evaluate(self, unit: Unit, w: Weights, x: Tensor, *targets: Tensor) -> tuple[Tensor, Statistics]:
+    def evaluate(
+        self, unit: Unit, w: Weights, x: Tensor, *targets: Tensor, bounds: Bounds | None = None
+    ) -> tuple[Tensor, Statistics]:
         """Runs a forward that no backward follows. Returns the output, and the side tensors that the unit gives."""
-        tape = self._blank_tape(unit, w, x, key=())
+        tape = self._blank_tape(unit, w, x, (), bounds)
         apply = self._pick(unit, _apply)
         return apply(unit.template, tape.w, tape.arguments | {"seed": None}, tape.x, *map(self._fresh, targets))[:2]
 
@@ -202,12 +202,10 @@ class Runner:
     def _pick(self, unit: Unit, function: Callable[..., _Outputs]) -> Callable[..., _Outputs]:
         return self._compiled[function] if self._compiles(unit) else function
 
-    def _blank_tape(self, unit: Unit, w: Weights, x: Tensor, key: tuple) -> Tape:
+    def _blank_tape(self, unit: Unit, w: Weights, x: Tensor, key: tuple, bounds: Bounds | None = None) -> Tape:
         """Returns a tape with no `backward` yet. In training, the `key` begins with the step and the unit."""
         arguments: _NotesArguments = {"takes": tuple(unit.takes), "seed": torch.tensor(seed_of(*key[:2]))}
-        chunks, rest = divmod(x.size(1), self._length_multiple)
-        if self._dynamic and unit.compilable and self._length_multiple > 8 and x.ndim == 3 and not rest:
-            arguments["chunks"] = self._fresh(torch.empty(chunks, self._length_multiple, device=x.device))
+        arguments["bounds"] = bounds and Bounds(*map(self._fresh, bounds))
         return Tape(unit, self._with_fresh_sides(unit, w, x), self._fresh(x), key, arguments)
 
     def _leaves(self, tape: Tape, trained: Iterable[str]) -> Weights:

@@ -22,6 +22,7 @@ class RunOptions(NamedTuple):
     lora: LoRA | None = None  # with adapters, all else is frozen
     frozen: frozenset[str] = frozenset()  # full names of tensors that never change, and that get no adapter
     packed: Packings = frozenset()  # frozen tensors that stay in MXFP4 or FP8
+    fla: bool = False  # fla-core's kernels run the delta rule
 
 
 class AttentionKind(NamedTuple):
@@ -36,7 +37,6 @@ class Model(ABC):
     n_embd: int
     vocab_size: int
     tie_embeddings: bool
-    length_multiple: ClassVar[int] = 8  # compiled sequences are padded to it, or Inductor would compile for both kinds
     has_tiles: ClassVar[bool] = True  # its blocks can run a tile of tokens at a time
 
     def units(self, options: RunOptions = RunOptions()) -> list[Unit]:  # noqa: B008
@@ -58,6 +58,16 @@ class Model(ABC):
     @abstractmethod
     def attention_kinds(self) -> set[AttentionKind]:
         """The self-check tests a GPU's kernels for each of these."""
+
+    @property
+    def delta_head_sizes(self) -> tuple[int, int] | None:
+        """The sizes of a key and a value, if the model has a delta net."""
+        return None
+
+    @property
+    def may_pack(self) -> bool:
+        """Whether it is worth finding out if packed sequences stay apart (see layers/probe.py)."""
+        return True
 
     @property
     def token_tables(self) -> tuple[str, ...]:

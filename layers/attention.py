@@ -1,4 +1,4 @@
-"""Causal attention, with what torch's own function has no place for: a window, sinks, and a cached output.
+"""Causal attention, with what torch's own function has no place for: a window, sinks, packed rows, a cached output.
 
 For those, the kernel's forward and backward are called apart, with the output and its log-sum-exp between them.
 No mask or table of scores ever grows with the square of the length.
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layers import kernels
+from layers.bounds import Bounds
 from layers.notes import Notes
 
 
@@ -23,12 +24,15 @@ def attend(
     """Takes q as (B, T, H, D), and k and v as (B, T, G, D). Returns (B, T, H·D).
 
     With a `window`, a query sees that many keys, its own included. A sink is one more logit for a head, with no value.
+    The `notes` say where packed sequences begin.
     """
     if notes is not None and notes.tiled:
         return _attend_long(q, k, v, window, sinks, notes)
     has_flash = q.dtype == torch.bfloat16 and q.size(3) <= kernels.WIDEST_FLASH_HEAD
-    if window or sinks is not None or (kernels.dynamic_shapes and q.is_cuda and has_flash):
-        return _Attended.apply(window, q, k, v, sinks, *_forward(q, k, v, window, sinks)).flatten(2)
+    bounds = notes.bounds if notes else None
+    if window or bounds or sinks is not None or (kernels.dynamic_shapes and q.is_cuda and has_flash):
+        reach = _reach(window, bounds)
+        return _Attended.apply(q, k, v, sinks, *_forward(q, k, v, sinks, reach), *reach).flatten(2)
     group = q.size(2) // k.size(2)
     if group > 1 and q.is_cuda and not has_flash:  # CUDA's other fused kernel cannot share keys
         k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
@@ -43,18 +47,24 @@ def _attend_long(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | N
     Attention is then nearly all the work, so its output is cached where there is room.
     """
     n = k.size(2)
+    reach = _reach(window, notes.bounds)
     outputs = []
     for i, qkv in enumerate(zip(q.chunk(n, 2), k.chunk(n, 2), v.chunk(n, 2))):
         head_sinks = None if sinks is None else sinks.chunk(n)[i]
-        forward = partial(_forward, *qkv, window, head_sinks)
+        forward = partial(_forward, *qkv, head_sinks, reach)
         result = notes.remember(f"attention {i}", forward) if notes.cache_attention and not window else forward()
-        outputs.append(_Attended.apply(window, *qkv, head_sinks, *result))
+        outputs.append(_Attended.apply(*qkv, head_sinks, *result, *reach))
     return torch.cat(outputs, dim=2).flatten(2)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+def _reach(window: int, bounds: Bounds | None) -> tuple:
+    """Returns the kernels' last arguments, which say what keys a query sees."""
+    return (window, bounds.starts, bounds.starts_on_host) if bounds else (window, None, None)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, reach: tuple) -> tuple[Tensor, Tensor]:
     """Returns the output (B, T, H, D) and the log-sum-exp (B, H, T), with no gradient."""
-    out, lse = kernels.attention(q.detach(), k.detach(), v.detach(), window)
+    out, lse = kernels.attention(q.detach(), k.detach(), v.detach(), *reach)
     if sinks is None:
         return out, lse
     with_sink = torch.logaddexp(lse, sinks.detach().to(lse.dtype)[:, None])
@@ -69,20 +79,22 @@ class _Attended(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(window: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor) -> Tensor:
+    def forward(
+        q: Tensor, k: Tensor, v: Tensor, sinks: Any, out: Tensor, lse: Tensor, window: int, starts: Any, on_host: Any
+    ) -> Tensor:
         return out.view_as(out)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        ctx.window = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
+        ctx.window = inputs[6]
+        ctx.save_for_backward(*inputs[:6], *inputs[7:])
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        q, k, v, sinks, out, lse = ctx.saved_tensors
-        dq, dk, dv = kernels.attention_backward(*(t.detach() for t in (dy, q, k, v, out, lse)), ctx.window)
+        q, k, v, sinks, out, lse, *starts = ctx.saved_tensors
+        dq, dk, dv = kernels.attention_backward(*(t.detach() for t in (dy, q, k, v, out, lse)), ctx.window, *starts)
         d_sinks = None
         if sinks is not None:
             sink_probs = (sinks.to(lse.dtype)[:, None] - lse).exp()  # (B, H, T)
             d_sinks = -(sink_probs * (dy.to(lse.dtype) * out).sum(-1).mT).sum((0, 2)).to(sinks.dtype)
-        return None, dq, dk, dv, d_sinks, None, None
+        return dq, dk, dv, d_sinks, None, None, None, None, None

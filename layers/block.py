@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from common.errors import Refusal
+from layers.architecture import RunOptions
 from layers.notes import Mix, Notes
 from layers.tiles import Cuts, tiled
 from layers.unit import Template, Unit, Weights, bound
@@ -23,16 +24,18 @@ from layers.unit import Template, Unit, Weights, bound
 _MASK = "padding mask"  # it is cut into tiles beside the side tensors, under this name
 
 
-def for_sequences(unit: Unit, max_length: int, tile: int) -> Unit:
+def for_sequences(unit: Unit, options: RunOptions) -> Unit:
     """Gives the block's template its positions, its window and its tiles."""
-    window = 0 if 0 < max_length <= unit.window else unit.window  # a window that sees everything is no window
-    return replace(unit, template=bound(_run, unit.template, window, tile), compilable=unit.compilable and not tile)
+    window = 0 if 0 < options.max_length <= unit.window else unit.window  # a window that sees everything is no window
+    template = bound(_run, unit.template, window, options.tile, options.fla)
+    return replace(unit, template=template, compilable=unit.compilable and not options.tile)
 
 
-def _run(template: Template, window: int, tile: int, w: Weights, x: Tensor, notes: Notes) -> Tensor:
+def _run(template: Template, window: int, tile: int, fla: bool, w: Weights, x: Tensor, notes: Notes) -> Tensor:
     notes.window = window
-    notes.positions = torch.arange(x.size(1), device=x.device)[None]
+    notes.positions = notes.bounds.positions if notes.bounds else torch.arange(x.size(1), device=x.device)[None]
     notes.tiled = tile > 0
+    notes.fla = fla
     return _in_tiles(template, tile, w, x, notes) if tile else template(w, x, notes)
 
 

@@ -15,6 +15,7 @@ class Load(NamedTuple):
     length: int  # of a sequence
     itemsize: int = 2  # of the dtype that it computes in
     compiled: bool = False
+    packed: bool = False  # the tokens are one row, of as many sequences as that may hold
 
     def size(self, elements: float) -> int:
         """Returns the bytes of that many elements for each token."""

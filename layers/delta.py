@@ -17,37 +17,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CHUNK = 64
+from layers.bounds import CHUNK, Bounds
 
 
-def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, bounds: Bounds | None = None) -> Tensor:
     """q and k are (B, T, G, Dk), v and the result (B, T, G·R, Dv), and g and beta (B, T, G·R)."""
     B, T, G, _ = k.shape
-    if T % CHUNK:  # padding on the right changes nothing before it
-        padded = (F.pad(t, (0, 0) * (t.ndim - 2) + (0, -T % CHUNK)) for t in (q, k, v, g, beta))
-        return gated_delta_rule(*padded)[:, :T]
+    n_chunks = torch.sym_max(2, (T + CHUNK - 1) // CHUNK)  # the compiler would make a graph for just one
     dtype = v.dtype
-    q, k, v = (_chunks(t, G) for t in (q, k, v))  # (G, 1 or R, N, L, D)
-    g, beta = (_chunks(t[..., None], G) for t in (g, beta))  # (G, R, N, L, 1)
-
-    since_start = g.cumsum(-2)  # the log of the decay since the chunk began
-    # The decay from one token to another. Above the diagonal the exponential would overflow, and on it two equal
-    # gradients would cancel but for their rounding.
-    between = (since_start - since_start.mT).tril(-1).exp().tril()
+    q, k, v = (_chunks(t, G, n_chunks) for t in (q, k, v))  # (G, 1 or R, N, L, D)
+    g, beta = (_chunks(t[..., None], G, n_chunks) for t in (g, beta))  # (G, R, N, L, 1)
+    from_state, between = _decays(g, _chunks(bounds.positions[..., None, None], 1, n_chunks) if bounds else None)
 
     # What each token writes is `values - reads @ S`, for the state S that its chunk begins with.
     solved = _Inverse.apply((beta * (k @ k.mT) * between).tril(-1))
     values = (solved * beta.mT).to(dtype) @ v
-    reads = (solved * (beta * since_start.exp()).mT).to(dtype) @ k
+    reads = (solved * (beta * from_state).mT).to(dtype) @ k
     keys = (k * between[..., -1, :, None]).to(dtype)
-    states, written = _Scan.apply(values, reads, keys, since_start[..., -1:, :].exp(), T // CHUNK)
+    states, written = _Scan.apply(values, reads, keys, from_state[..., -1:, :], n_chunks)
 
-    y = (q * since_start.exp()).to(dtype) @ states + ((q @ k.mT) * between).to(dtype) @ written
-    return y.permute(2, 3, 0, 1, 4).reshape(B, T, -1, y.size(-1))
+    y = (q * from_state).to(dtype) @ states + ((q @ k.mT) * between).to(dtype) @ written
+    return y.permute(2, 3, 0, 1, 4).reshape(B, n_chunks * CHUNK, -1, y.size(-1)).narrow(1, 0, T)
 
 
-def _chunks(t: Tensor, groups: int) -> Tensor:  # (B, T, G·R, D) -> (G, R, N, L, D)
+def _chunks(t: Tensor, groups: int, n_chunks: int) -> Tensor:  # (B, T, G·R, D) -> (G, R, N, L, D)
+    t = F.pad(t, (0, 0, 0, 0, 0, n_chunks * CHUNK - t.size(1)))  # padding on the right changes nothing before it
     return t.reshape(-1, CHUNK, groups, t.size(2) // groups, t.size(3)).permute(2, 3, 0, 1, 4).contiguous()
+
+
+def _decays(g: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns how much is left at each token of its chunk's first state, and of what each earlier token wrote.
+
+    Above the diagonal the exponential would overflow, and on it two equal gradients would cancel but for their
+    rounding. In a packed row, nothing at all is left of another sequence.
+    """
+    if positions is None:
+        logs = g.cumsum(-2)
+        return logs.exp(), (logs - logs.mT).tril(-1).exp().tril()
+    in_chunk = torch.arange(CHUNK, device=g.device)[:, None]
+    distance = in_chunk - in_chunk.T
+    seen = (distance >= 0) & (distance <= positions)
+    logs = (g.mT * seen).sum(-1, keepdim=True)
+    return logs.exp() * (positions > in_chunk), ((logs - logs.mT) * seen).tril(-1).exp() * seen
 
 
 class _Inverse(torch.autograd.Function):

@@ -19,11 +19,9 @@ class Groups:
 
     def __init__(self, indices: Tensor, n_experts: int) -> None:
         self._shape = indices.shape
-        self._experts, self._order = _sorted(indices.flatten())
+        self._experts, self._order, self._inverse = _sorted(indices.flatten())
         all_experts = torch.arange(n_experts, device=indices.device)
         self._ends = torch.searchsorted(self._experts, all_experts, right=True, out_int32=True)
-        positions = torch.arange(indices.numel(), device=indices.device)
-        self._inverse = torch.empty_like(positions).scatter(0, self._order, positions)
 
     def spread(self, x: Tensor) -> Tensor:
         """Makes a row for each pair: (B, T, C) -> (N·k, C)."""
@@ -135,13 +133,13 @@ def _grouped_mm_dw(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:  # (N·k, in),
 
 
 @torch.library.custom_op("nanomega::sorted", mutates_args=())
-def _sorted(values: Tensor) -> tuple[Tensor, Tensor]:
+def _sorted(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """This is an operator, or the compiler would make one graph for fewer than 32,767 values and one for more."""
     ordered, order = values.sort(stable=True)
-    return ordered, order
+    return ordered, order, torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
 # These tell the compiler the shapes of the results.
-_sorted.register_fake(lambda values: (torch.empty_like(values), torch.empty_like(values)))
+_sorted.register_fake(lambda values: tuple(torch.empty_like(values) for _ in range(3)))
 _grouped_mm.register_fake(lambda rows, weights, ends: rows.new_empty(rows.size(0), weights.size(2)))
 _grouped_mm_dw.register_fake(lambda a, b, ends: a.new_empty(ends.size(0), a.size(1), b.size(1)))

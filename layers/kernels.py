@@ -1,9 +1,13 @@
 """Causal attention's forward and backward as two operators, on the fastest kernel that takes the case.
 
 q, the output and their gradients are (B, T, H, D); k and v are (B, T, G, D); the log-sum-exp is (B, H, T).
+If a row is packed, `starts` has where its sequences begin, and `on_host` has the same in host memory.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -71,57 +75,101 @@ def _flash_window(window: int) -> dict[str, int]:
     return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
 
 
+def _calls(
+    q: Tensor, k: Tensor, v: Tensor, window: int, starts: Any, on_host: Any
+) -> Iterator[tuple[slice, str, tuple]]:
+    """Yields the positions that each call takes, its kernel, and flash's arguments for them.
+
+    Flash takes many sequences at once. The longest come first, and those that suit another kernel go to it alone.
+    """
+    edges = [0, q.size(1)] if on_host is None else on_host.tolist()
+    for i, (start, end) in enumerate(pairwise(edges)):
+        kernel = _kernel(q[:, start:end], k[:, start:end], v[:, start:end], window)
+        if kernel == "flash" and on_host is not None:
+            rest = starts[i:] - start
+            longest = max(2, *(b - a for a, b in pairwise(edges[i:])))  # at 1, flash takes a path for decoding
+            yield slice(start, None), "packed flash", (rest, rest, longest, longest)
+            return
+        yield slice(start, end), kernel, (None, None, end - start, end - start)
+
+
+def _joined(pieces: tuple[Tensor, ...], dim: int = 1) -> Tensor:
+    return (torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0]).contiguous()
+
+
 @torch.library.custom_op("nanomega::attention", mutates_args=())
-def attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, window: int, starts: Tensor | None, on_host: Tensor | None
+) -> tuple[Tensor, Tensor]:
     q, k, v = (t.contiguous() for t in (q, k, v))
-    T = q.size(1)
-    match _kernel(q, k, v, window):
+    calls = _calls(q, k, v, window, starts, on_host)
+    outs, lses = zip(*(_forward(q[:, cut], k[:, cut], v[:, cut], window, *call) for cut, *call in calls))
+    return _joined(outs), _joined(lses, dim=2)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, window: int, kernel: Any, lengths: Any) -> tuple[Tensor, Tensor]:
+    flash = partial(aten._flash_attention_forward, **_flash_window(window))
+    match kernel:
         case "cpu":
             out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_heads_first(q, k, v), is_causal=True)
-            out = out.transpose(1, 2)
+            return out.transpose(1, 2), lse
         case "cudnn":
             out, lse = _in_few_shapes(_cudnn, q, k, v)
-            lse = lse.mT
+            return out, lse.mT
         case "flash":
-            out, lse, *_ = aten._flash_attention_forward(
-                q, k, v, None, None, T, T, 0.0, True, False, **_flash_window(window)
-            )
-        case _:
-            out, lse = _portable(q, k, v, window)
-    return out.contiguous(), lse.contiguous()
+            return flash(q, k, v, *lengths, 0.0, True, False)[:2]
+        case "packed flash":
+            out, lse, *_ = flash(q[0], k[0], v[0], *lengths, 0.0, True, False)
+            return out[None], lse[None]
+    return _portable(q, k, v, window)
 
 
 @torch.library.custom_op("nanomega::attention_backward", mutates_args=())
 def attention_backward(
-    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, window: int
+    dy: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    window: int,
+    starts: Tensor | None,
+    on_host: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dy, q, k, v, out, lse = (t.contiguous() for t in (dy, q, k, v, out, lse))
-    T = q.size(1)
-    inputs = (dy, q, k, v, out)
-    match _kernel(q, k, v, window):
-        case "cpu":
-            backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
-            gradients = _heads_first(*backward(*_heads_first(*inputs), lse, 0.0, True))
-        case "cudnn":
-            gradients = _in_few_shapes(_cudnn_backward, *inputs, lse.mT)
-        case "flash":
-            seeds = (q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64))  # for dropout
-            backward = aten._flash_attention_backward
-            gradients = backward(*inputs, lse, None, None, T, T, 0.0, True, *seeds, **_flash_window(window))
-        case _:
-            gradients = _portable_backward(*inputs, lse, window)
-    dq, dk, dv = (t.contiguous() for t in gradients)
+    dy, q, k, v, out = (t.contiguous() for t in (dy, q, k, v, out))
+    gradients = [
+        _backward([t[:, cut] for t in (dy, q, k, v, out)], lse[..., cut].contiguous(), window, kernel, lengths)
+        for cut, kernel, lengths in _calls(q, k, v, window, starts, on_host)
+    ]
+    dq, dk, dv = map(_joined, zip(*gradients))
     return dq, dk, dv
 
 
+def _backward(inputs: list[Tensor], lse: Tensor, window: int, kernel: str, lengths: tuple) -> list[Tensor]:
+    dy, q, k, v, out = inputs
+    seeds = (q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64))  # for dropout
+    flash = partial(aten._flash_attention_backward, **_flash_window(window))
+    match kernel:
+        case "cpu":
+            backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+            return _heads_first(*backward(*_heads_first(*inputs), lse, 0.0, True))
+        case "cudnn":
+            return _in_few_shapes(_cudnn_backward, *inputs, lse.mT)
+        case "flash":
+            return flash(*inputs, lse, *lengths, 0.0, True, *seeds)
+        case "packed flash":
+            return [t[None] for t in flash(*(t[0] for t in inputs), lse[0], *lengths, 0.0, True, *seeds)]
+    return _portable_backward(dy, q, k, v, out, lse, window)
+
+
 @attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, window: int) -> tuple[Tensor, Tensor]:
-    B, T, H, _ = q.shape
+def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    B, T, H = q.shape[:3]
     return q.new_empty(q.shape), q.new_empty((B, H, T), dtype=_at_least_fp32(q))
 
 
 @attention_backward.register_fake
-def _(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, window: int) -> tuple[Tensor, ...]:
+def _(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 

@@ -52,7 +52,7 @@ def unit_costs(unit: Unit, load: Load) -> Costs:
 
 def _inputs(unit: Unit, load: Load) -> tuple[Weights, list[Tensor]]:
     dtype = torch.bfloat16 if load.itemsize == 2 else torch.float32
-    sequences = max(1, load.tokens // load.length)
+    sequences = 1 if load.packed else max(1, load.tokens // load.length)
     tokens = (load.tokens,) if unit.role == "head" else (sequences, -(-load.tokens // sequences))
 
     def empty(shape: tuple[int, ...], dtype: torch.dtype = dtype, trained: bool = True) -> Tensor:
@@ -69,6 +69,7 @@ def _forward(unit: Unit, w: Weights, xs: list[Tensor], meter: Meter, cache_atten
     """Returns the output, and the bytes that the notes remember."""
     mask = torch.empty(xs[-1].shape[:2], dtype=torch.bool, device="meta")
     notes = Notes(mask, cache_attention=cache_attention, seed=torch.tensor(0), takes=tuple(unit.takes))
+    notes.bounds = meter.bounds
     notes.visit_tiles = meter.two_tiles
     y = unit.template(w, *xs, notes)
     unit.check_notes({*notes.statistics, *notes.given})

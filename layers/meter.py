@@ -15,12 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.errors import Refusal
 from layers.attention import attend
+from layers.bounds import CHUNK, bounds_of, most_sequences
 from layers.costs import Load
 from layers.fusion import Fusion, Usage
 
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm", "grouped_mm", "grouped_mm_dw"}
 _LAUNCHES_A_CHUNK = 4  # each loop of layers/delta.py launches this many kernels for a chunk
 _PASSES_A_LOOP = 7  # such a loop goes over the whole state about this many times
+_FLASH_ROWS = 128  # flash's fp32 sum of dq has this many more rows for each packed sequence
+_FLA_BYTES = {"fla": 52, "fla_backward": 170}  # of traffic for an element of v, going by others' timings on an H200
 _layouts: dict[tuple, tuple] = {}
 
 
@@ -78,6 +81,8 @@ class Meter(TorchDispatchMode):
         self.fusion = Fusion(inputs.values())
         self.in_backward = False
         self._load = load
+        self._sequences = most_sequences(load.tokens) if load.packed else 0
+        self.bounds = bounds_of([load.tokens], torch.device("meta")) if load.packed else None
         self._inputs = {tensor.untyped_storage(): name for name, tensor in inputs.items()}
         self._seen = weakref.WeakSet(self._inputs)
         self._times = 1.0  # how many tiles the one at hand stands for
@@ -133,11 +138,21 @@ class Meter(TorchDispatchMode):
             pairs = self._load.tokens * reach * (1 - reach / length / 2)
             self.flop["attention"] += 4 * q.size(2) * q.size(3) * pairs
         elif name == "attention_backward":  # flash sums dq in fp32, and has a dk and a dv for every query head
-            for usage in (self.eager, self.fusion.usage):
-                usage.hold_briefly((4 + 3 * args[0].itemsize) * args[0].numel())
+            dy = args[0]
+            more_rows = _FLASH_ROWS * self._sequences * dy.size(2) * dy.size(3)
+            self._count_workspace((4 + 3 * dy.itemsize) * dy.numel() + 4 * more_rows)
+        elif name in _FLA_BYTES:  # it holds each chunk's state and five tensors like v, and twice that in backward
+            _, k, v, *_ = args if name == "fla" else args[0]
+            chunks = v.size(0) * -(-v.size(1) // CHUNK) + self._sequences
+            held = v.itemsize * (chunks * v.size(2) * k.size(3) * v.size(3) + 5 * v.numel())
+            self._count_workspace(held if name == "fla" else 2 * held, _FLA_BYTES[name] * v.numel())
         elif name not in _MATMULS or "bmm" in name:  # these are too small to hide their memory traffic
             if name.startswith("delta_scan"):
                 self.launches += _LAUNCHES_A_CHUNK * args[-1]
                 moved *= _PASSES_A_LOOP
-            for usage in (self.eager, self.fusion.usage):
-                usage.traffic += self._times * moved
+            self._count_workspace(0, moved)
+
+    def _count_workspace(self, held: int, moved: int = 0) -> None:
+        for usage in (self.eager, self.fusion.usage):
+            usage.hold_briefly(held)
+            usage.traffic += self._times * moved

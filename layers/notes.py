@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layers.bounds import Bounds
+
 Remembered = dict[str, tuple[Tensor, ...]]
 Statistics = dict[str, Tensor]
 Mix = Callable[..., Tensor]  # (w, tensors, notes) -> the result of work across the tokens, such as attention
@@ -23,6 +25,7 @@ class Notes:
         seed: Tensor | None = None,
         takes: tuple[str, ...] = (),
         positions: Any = None,
+        bounds: Bounds | None = None,
     ) -> None:
         self.mask = mask  # (B, T): True for a token and False for padding; None when no statistics are wanted
         self.cache_attention = cache_attention  # there is memory to keep attention's output for backward
@@ -30,8 +33,10 @@ class Notes:
         self.training = seed is not None
         self.takes = takes  # the names of the side tensors among the weights
         self.positions: Tensor = positions  # (1, T), in a block
+        self.bounds = bounds  # of the sequences, if several are packed into the one row
         self.window = 0  # how many keys a query of this block sees; 0 for all
         self.tiled = False  # the sequence is so long that the block runs in tiles
+        self.fla = False  # fla-core's kernels run the delta rule
         self.visit_tiles: Callable[[range], Iterable[int]] = iter  # measuring costs visits only some
         self.remembered = dict(remembered or {})
         self.statistics: Statistics = {}

@@ -3,18 +3,22 @@
 import math
 import re
 import textwrap
+from dataclasses import replace
 from typing import NamedTuple
 
 from common.formatting import count, duration, gb
 from configure.settings import Settings
+from layers import fla
 from layers.unit import count_parameters
 from plan import speed
 from plan.disk import Disk
-from plan.fit import most_tokens
+from plan.fit import fit, most_tokens
 from plan.memory import DeviceMemory, HostMemory, Plan
+from plan.work import Work
 
 _SAVING_SPEED = 2e9  # bytes a second
 _DISK_SPEED = 5e9  # bytes a second, of one NVMe drive
+_WORTH_DOUBLING, _MUCH_FASTER = 1.1, 1.3  # factors of speed
 
 
 class RunLength(NamedTuple):
@@ -33,6 +37,7 @@ def describe(settings: Settings, plan: Plan, disk: Disk, length: RunLength | Non
         "host": _memory(plan.host, plan.machine.host_free),
         "device": _memory(plan.device, plan.machine.device_free),
         **plan.work.model.plan_rows(plan.work.block_size),
+        "delta": _delta_rule(plan.work),
         "frozen": _frozen(plan),
     }
     if plan.work.trains:
@@ -67,6 +72,17 @@ def _memory(memory: HostMemory | DeviceMemory, free: int | None) -> str:
     return f"{gb(sum(memory))}{room}: {', '.join(items)}"
 
 
+def _delta_rule(work: Work) -> str | None:
+    if not (work.on_gpu and (sizes := work.model.delta_head_sizes)):
+        return None
+    obstacle = fla.obstacle(sizes[0], work.dtype)
+    return (
+        f"nanomega's own, slower kernels run the delta rule, as {obstacle}"
+        if obstacle
+        else "fla-core runs the delta rule"
+    )
+
+
 def _frozen(plan: Plan) -> str:
     work, frozen = plan.work, plan.sizes.frozen
     facts = []
@@ -88,6 +104,7 @@ def _step_rows(plan: Plan) -> dict[str, str]:
     shape = f"{work.micro_batches} x {work.batch_size} x {work.block_size}"
     if work.lengths is not None:
         shape = f"conversations of {work.lengths.mean():,.0f} tokens on average"
+        shape += ", packed" if work.batching.packed else ", one a row, as this model would not keep packed ones apart"
     most = most_tokens(work, plan.machine)
     rows = {
         "step": f"{work.typical_tokens:,} tokens ({shape})" + (f"; at most {most:,} would fit" if most else ""),
@@ -116,7 +133,7 @@ def _time(settings: Settings, plan: Plan, disk: Disk, length: RunLength | None) 
     if not card or settings.dtype != "bfloat16" or plan.lacks():
         return None
     step = speed.seconds(plan)
-    text = f"{duration(step)} a step"
+    text = f"{plan.work.typical_tokens / step:,.0f} tokens/s: {duration(step)} a step"
     if length or settings.epochs is None:
         steps = length.steps - length.done if length else settings.max_iters
         evaluations = math.ceil(steps / settings.eval_interval) + 1 if settings.eval_iters else 0
@@ -126,7 +143,22 @@ def _time(settings: Settings, plan: Plan, disk: Disk, length: RunLength | None) 
         saves = max(1, evaluations - 1, timed_saves) if settings.save else 0
         pauses = evaluations * evaluation + saves * disk.checkpoint / _SAVING_SPEED
         text += f", and with {duration(pauses)} of evaluations and saves, {duration(steps * step + pauses)} in all"
-    return f"{text} (predicted for the {card.name}, {card.caveats})"
+    return f"{text} (predicted for the {card.name}, {card.caveats}){_faster_step(plan)}"
+
+
+def _faster_step(plan: Plan) -> str:
+    """Doubles the step, as far as it fits, for as long as that pays."""
+    work, machine = plan.work, plan.machine
+    most = most_tokens(work, machine)
+    tokens = work.typical_tokens
+    best = rate = tokens / speed.seconds(plan)
+    while tokens < most:
+        larger = fit(replace(work, step_tokens=min(2 * tokens, most)), machine)
+        larger_rate = larger.work.typical_tokens / speed.seconds(larger)
+        if larger.lacks() or larger_rate < _WORTH_DOUBLING * best:
+            break
+        tokens, best = larger.work.typical_tokens, larger_rate
+    return f"; --step_tokens={tokens} would give {best:,.0f} tokens/s" if best > _MUCH_FASTER * rate else ""
 
 
 def _scratch(plan: Plan) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from common.formatting import gb
-from engine.batch import LEAST_REAL, padded_length
+from engine.batch import LEAST_REAL
 from engine.disk import BUFFER_BYTES
 from engine.gradients import RING
 from engine.placement import Placement
@@ -43,12 +43,12 @@ class Sizes:
         self.work, self.ranks = work, ranks
 
         # The largest step and the largest micro-batch decide the memory.
-        multiple = work.padding[0]
-        length = padded_length(work.block_size if work.lengths is None else int(work.lengths.max()), multiple)
+        batching = work.batching
+        length = batching.padded(work.block_size if work.lengths is None else int(work.lengths.max()))
         tokens = _most_tokens_in_a_step(work, length)
-        micro_batch = min(tokens, work.batch_size * padded_length(work.block_size, multiple))
-        self.load = Load(micro_batch, length, work.dtype.itemsize, work.compile)
-        self.largest_shape = max(1, micro_batch // length), length
+        micro_batch = min(tokens, batching.most_tokens)
+        self.load = Load(micro_batch, length, work.dtype.itemsize, work.compile, batching.packed)
+        self.largest_shape = (1, micro_batch) if batching.packed else (max(1, micro_batch // length), length)
         self.largest_chunk = min(micro_batch, work.head_chunk)
         # Conversations make uneven micro-batches, so a rank may get one more than its share.
         self.uneven = int(work.variable_length and ranks.size > 1)
@@ -82,10 +82,10 @@ def _most_tokens_in_a_step(work: Work, longest: int) -> int:
     """Padding is included."""
     if not (work.variable_length and work.step_tokens):
         return work.sequences * longest
-    multiple = work.padding[0]
+    batching = work.batching
     typical = work.block_size if work.lengths is None else int(np.mean(work.lengths))
-    rounding = padded_length(typical + multiple // 2, multiple) / typical
-    return max(int(work.step_tokens * rounding / LEAST_REAL), 2 * longest if work.pairs else longest)
+    with_padding = 1 if batching.packed else batching.padded(typical + batching.multiple // 2) / typical / LEAST_REAL
+    return max(batching.padded(int(work.step_tokens * with_padding)), 2 * longest if work.pairs else longest)
 
 
 @lru_cache(16)  # a search makes many plans for one model

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from common.cards import CARDS, Card
-from engine import batch
 from engine.device import Span
 from layers.costs import Load
 from layers.kernels import CUDNN_FROM_LENGTH
@@ -51,15 +50,16 @@ class JobSeconds:
         self._plan = plan
         card = plan.machine.card or CARDS["H100"]
         self._rates = card.rates
-        shapes = _micro_batch_shapes(plan)
-        self._attention_speed = _attention_speed(card, shapes, plan.work.variable_length)
-        self._load, micro_batches = _typical_load(plan, shapes)
+        sampled = _sampled_micro_batches(plan)
+        self._attention_speed = _attention_speed(card, np.concatenate(sampled), plan.work.variable_length)
+        self._load, micro_batches = _typical_load(plan, sampled)
+        self._head_share = min(1, plan.work.target_share * plan.work.typical_tokens / micro_batches / self._load.tokens)
         self.micro_batches = micro_batches / plan.machine.ranks.size
         self._costs = costs_of(plan.work.units, self._load)
         self._uploads = plan.sizes.uploads(plan.placement.resident)
         head = self._costs[-1]
         nanoseconds = head.matmul_flop / card.rates.tflops / 1e3 + head.forward_traffic / card.rates.device_gbs
-        self.head_forward = nanoseconds / 1e9
+        self.head_forward = self._head_share * nanoseconds / 1e9
 
     def __call__(self, job: str, i: int) -> float:
         plan, rates = self._plan, self._rates
@@ -84,8 +84,9 @@ class JobSeconds:
         work, placement = self._plan.work, self._plan.placement
         unit, costs = work.units[i], self._costs[i]
         if unit.role == "head":
-            sums = math.ceil(self._load.tokens / placement.chunk) * _SUM_BYTES * size(unit.trained)
-            both_ways = self._compute(i, costs.model_flop, 0, costs.backward_traffic + sums, 0)
+            share = self._head_share
+            sums = math.ceil(share * self._load.tokens / placement.chunk) * _SUM_BYTES * size(unit.trained)
+            both_ways = self._compute(i, share * costs.model_flop, 0, share * costs.backward_traffic + sums, 0)
             return both_ways + self.head_forward if work.weighted_loss else both_ways
         forward_flop = costs.matmul_flop + costs.expert_flop
         gemm_flop = 2 * forward_flop + costs.repeated_flop - costs.skipped_flop
@@ -117,41 +118,38 @@ def _decoding_bytes(unit: Unit) -> int:
     )
 
 
-def _micro_batch_shapes(plan: Plan) -> list[tuple[int, int]]:
-    """Returns the one (B, T) that documents make, or all of them in a few steps of conversations."""
-    work = plan.work
+def _sampled_micro_batches(plan: Plan) -> list[np.ndarray]:
+    """Returns the lengths in the one micro-batch that documents make, or in all of a few steps of conversations."""
+    work, batching = plan.work, plan.work.batching
     if work.lengths is None:
-        return [plan.sizes.largest_shape]
-    multiple, overhead = work.padding
+        return [np.full(max(1, plan.sizes.load.tokens // plan.sizes.load.length), plan.sizes.load.length)]
     generator = np.random.default_rng(0)
-    shapes = []
+    sampled = []
     for _ in range(_SAMPLED_STEPS):
         drawn = generator.choice(work.lengths, max(1, round(work.typical_tokens / work.lengths.mean())))
-        drawn = np.ceil(drawn * work.typical_tokens / drawn.sum())  # so that luck does not size the step
-        lengths = sorted((batch.padded_length(int(n), multiple) for n in drawn), reverse=True)
-        most_tokens = work.batch_size * batch.padded_length(work.block_size, multiple)
-        shapes += batch.shapes(lengths, batch.group_sizes(lengths, most_tokens, overhead))
-    return shapes
+        drawn = (drawn * work.typical_tokens // drawn.sum()).clip(1)  # so that luck does not size the step
+        for group in batching._replace(parts=plan.machine.ranks.size).groups(drawn.tolist()):
+            sampled.append(drawn[group] if batching.packed else np.full(*batching.shape(drawn[group].tolist())))
+    return sampled
 
 
-def _typical_load(plan: Plan, shapes: list[tuple[int, int]]) -> tuple[Load, float]:
+def _typical_load(plan: Plan, sampled: list[np.ndarray]) -> tuple[Load, float]:
     """Returns a typical micro-batch, and how many of them a step has."""
     load = plan.sizes.load
     if plan.work.lengths is None:
         return load, plan.work.typical_tokens / load.tokens
-    B, T = np.array(shapes, float).T
-    length = (B * T**2).sum() / (B * T).sum()  # of a typical token's sequence
-    return load._replace(tokens=round((B * T).mean()), length=round(length)), len(shapes) / _SAMPLED_STEPS
+    lengths = np.concatenate(sampled).astype(float)
+    length = (lengths**2).sum() / lengths.sum()  # of a typical token's sequence
+    return load._replace(tokens=round(lengths.sum() / len(sampled)), length=round(length)), len(
+        sampled
+    ) / _SAMPLED_STEPS
 
 
-def _attention_speed(card: Card, shapes: list[tuple[int, int]], variable_length: bool) -> float:
-    """Returns attention's speed as a fraction of the matmuls', with each micro-batch counted by its work."""
-    work = time = 0.0
-    for B, T in shapes:
-        if card.cudnn and (not variable_length or T >= CUDNN_FROM_LENGTH):
-            speed = card.cudnn * T / (T + _HALF_SPEED_LENGTH["cudnn"]) * (_PADDED_CUDNN if variable_length else 1)
-        else:
-            speed = card.flash * T / (T + _HALF_SPEED_LENGTH["flash"])
-        work += B * T**2
-        time += B * T**2 / speed
-    return work / time
+def _attention_speed(card: Card, lengths: np.ndarray, variable_length: bool) -> float:
+    """Returns attention's speed as a fraction of the matmuls', with each sequence counted by its work."""
+    T = lengths.astype(float)
+    speeds = card.flash * T / (T + _HALF_SPEED_LENGTH["flash"])
+    if card.cudnn:
+        cudnn = card.cudnn * T / (T + _HALF_SPEED_LENGTH["cudnn"])
+        speeds = np.where(T >= CUDNN_FROM_LENGTH, _PADDED_CUDNN * cudnn, speeds) if variable_length else cudnn
+    return float((T**2).sum() / (T**2 / speeds).sum())

@@ -11,8 +11,9 @@ import torch
 from common.errors import Refusal
 from configure.settings import Settings, listed
 from data import loader
+from engine.batch import Batching
 from engine.gradients import Clip
-from layers import heads
+from layers import fla, heads, probe
 from layers.architecture import Model, RunOptions
 from layers.costs import Load
 from layers.heads import Distillation
@@ -20,11 +21,10 @@ from layers.lora import LoRA
 from layers.measure import costs_of
 from layers.objectives import OBJECTIVES
 from layers.quantised import Packings
-from layers.unit import Unit, count_parameters
+from layers.unit import Unit
 
 _MOST_ELEMENTS = 2**31 - 1  # kernels overflow on larger tensors
-# One more micro-batch costs a block this much on a GPU: its weights and fp32 sums are read again, and kernels launched.
-_FLOP_A_PARAMETER, _FLOP_OF_LAUNCHING = 1200, 2e11
+_ROW_MULTIPLE = 8  # compiled rows are padded to it, or Inductor would compile for both kinds of length
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +46,10 @@ class Work:
     step_tokens: int | None = None  # this stands in place of `accumulation`
     eval_batches: int = 1
     pairs: bool = False
-    variable_length: bool = False  # the data holds conversations
+    variable_length: bool = False  # micro-batches differ in shape
+    conversations: bool = False  # the training data holds them
     lengths: np.ndarray | None = None  # of the conversations, if the data exists yet
+    target_share: float = 1.0  # the fraction of the tokens that the head runs on
 
     trains: bool = False
     clip: Clip = Clip()
@@ -81,7 +83,9 @@ class Work:
             eval_batches=settings.eval_iters,
             pairs=settings.pairs,
             variable_length=settings.pairs or any(loader.describe(name).conversations for name in data_sets),
+            conversations=settings.pairs or loader.describe(settings.dataset).conversations,
             lengths=loader.sequence_lengths(settings.dataset, settings.block_size),
+            target_share=loader.target_share(settings.dataset),
             trains=settings.trains,
             clip=Clip(settings.grad_clip, settings.clip_mode),
             keeps_activations=settings.recompute == "auto",
@@ -126,7 +130,11 @@ class Work:
                 "a micro-batch this large needs tiles, which the bridge lacks; lower batch_size or block_size"
             )
         tiled = self.model.has_tiles and (too_wide or self.block_size > self.tile_size)
-        return RunOptions(self.block_size, self.tile_size if tiled else 0, self.lora, self.frozen, self.packed)
+        sizes = self.model.delta_head_sizes
+        with_fla = bool(self.on_gpu and sizes and not fla.obstacle(sizes[0], self.dtype))
+        return RunOptions(
+            self.block_size, self.tile_size if tiled else 0, self.lora, self.frozen, self.packed, with_fla
+        )
 
     @cached_property
     def units(self) -> list[Unit]:
@@ -143,28 +151,26 @@ class Work:
         return replace(self, model=replace(model, dropout=0.0)) if getattr(model, "dropout", 0) else self
 
     @cached_property
-    def padding(self) -> tuple[int, float | None]:
-        """What sequences are padded to a multiple of, and what one more micro-batch costs in tokens."""
-        if not (self.variable_length and self.compile):
-            return 1, None
-        units = self.model.units(self.options._replace(tile=0))
-        length = 64
-        flop = sum(costs.model_flop - 3 * costs.attention_flop for costs in costs_of(units, Load(length, length)))
-        overhead = max(_FLOP_A_PARAMETER * count_parameters(units), _FLOP_OF_LAUNCHING * self.model.n_layer)
-        return self.model.length_multiple, overhead / round(flop / length)
+    def batching(self) -> Batching:
+        """Conversations are packed, if the model keeps them apart."""
+        multiple = _ROW_MULTIPLE if self.variable_length and self.compile else 1
+        packed = self.conversations and probe.keeps_sequences_apart(self.without_dropout().model, self.block_size)
+        return Batching(self.batch_size * math.ceil(self.block_size / multiple) * multiple, multiple, packed)
 
-    def sequence_flop(self, length: int) -> float:
-        """Returns the model FLOP of forward and backward, for a sequence of that many tokens."""
-        return _sequence_flop(self.model, self.options, length)
+    def sequence_flop(self, length: int, targets: float) -> float:
+        """Returns the model FLOP of forward and backward, for a sequence of that many tokens and targets."""
+        body, head = _flop_a_token(self.model, self.options, length)
+        return length * body + targets * head
 
 
 @cache
-def _sequence_flop(model: Model, options: RunOptions, length: int) -> float:
-    """Measuring takes time, so the FLOP a token of a shorter sequence are interpolated between two lengths."""
+def _flop_a_token(model: Model, options: RunOptions, length: int) -> tuple[float, float]:
+    """Returns those below the head, and the head's. Measuring takes time, so most lengths are interpolated."""
     long = options.max_length
     short = max(1, long // 4)
     if length >= long or length == short:
-        return sum(costs.model_flop for costs in costs_of(model.units(options), Load(length, length)))
-    at_short = _sequence_flop(model, options, short) / short
-    at_long = _sequence_flop(model, options, long) / long
-    return length * (at_short + (at_long - at_short) * (length - short) / (long - short))
+        *body, head = (costs.model_flop / length for costs in costs_of(model.units(options), Load(length, length)))
+        return sum(body), head
+    at_short, head = _flop_a_token(model, options, short)
+    at_long, _ = _flop_a_token(model, options, long)
+    return at_short + (at_long - at_short) * (length - short) / (long - short), head

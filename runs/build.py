@@ -34,7 +34,7 @@ def open_engine(plan: Plan, threads: int | None = None) -> Iterator[Engine]:
     if work.compile:
         gpu.refuse_without_compiler()
     kernels.dynamic_shapes = work.variable_length
-    runner = Runner(work.compile, work.variable_length, work.model.length_multiple)
+    runner = Runner(work.compile, work.variable_length)
 
     work.model.verify(work.block_size)
     if work.on_gpu:

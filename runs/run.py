@@ -68,7 +68,7 @@ class Run:
         engine, ranks = self.engine, self.machine.ranks
         at_once = self.settings.examples * min(2, work.model.n_layer)  # a pass saves no inputs, so it has room for more
         function = OBJECTIVES[self.settings.objective].function if data.pairs == work.pairs else None
-        seen = Sequences([], work.block_size)
+        seen = Sequences([])
         total = 0.0
         losses = []
         for sequences in in_passes(data, first, n, seed, at_once):
@@ -87,13 +87,15 @@ class Run:
 
 def micro_batches(work: Work, ranks: Ranks, data: Split, sequences: Sequences) -> list[Batch]:
     """Returns this rank's share of the sequences. A fork adds its own side tensors to the batches here."""
-    batch_size = work.batch_size // 2 if work.pairs and not data.pairs else work.batch_size
-    padding = work.padding if data.variable_length else (1, None)
-    batches = sequences.batches(batch_size, ranks.rank, ranks.size, *padding)
+    batching = work.batching
+    if work.pairs and not data.pairs:
+        batching = batching._replace(most_tokens=batching.most_tokens // 2)
+    if work.without_dropout() is work:  # dropout's masks follow the micro-batches, which must not depend on the ranks
+        batching = batching._replace(parts=ranks.size)
+    batches = sequences.batches(batching, ranks.rank, ranks.size)
     if work.distillation and data.scores:
         for batch in batches:
-            scores = [data.scores[sequences.items[i]] for i in batch.indices]
-            batch.side = {"teacher": _table(scores, batch.x.size(1))}
+            batch.side = {"teacher": batch.lay_out([data.scores[sequences.items[i]] for i in batch.indices])}
     return batches
 
 
@@ -105,8 +107,9 @@ def step_objective(
     if not function:
         return None
     trained, reference = _trained_and_reference(data, sequences)
-    indices = [torch.tensor(batch.indices) for batch in batches]
-    return StepObjective(lambda tokens: function(tokens, settings), _token_losses(work), trained, reference, indices)
+    places = [i * trained.size(1) + np.arange(len(x)) for i, (x, _) in enumerate(sequences.items)]
+    cells = [batch.lay_out([places[i] for i in batch.indices]) for batch in batches]
+    return StepObjective(lambda tokens: function(tokens, settings), _token_losses(work), trained, reference, cells)
 
 
 def validation_examples(settings: Settings, val: Split) -> tuple[int, int, int]:
@@ -122,7 +125,7 @@ def by_sequence(ranks: Ranks, sequences: Sequences, batches: list[Batch], values
     """Gathers every rank's (B, T, ...) values for its micro-batches, as one array for each sequence."""
     own: dict[int, np.ndarray] = {}
     for batch, batch_values in zip(batches, values):
-        own |= {i: padded[: len(sequences.items[i][0])].numpy() for i, padded in zip(batch.indices, batch_values)}
+        own |= {i: part.numpy() for i, part in zip(batch.indices, batch_values[batch.mask].split(batch.lengths))}
     gathered = {i: array for arrays in ranks.agree(own) for i, array in arrays.items()}
     return [gathered[i] for i in range(len(sequences.items))]
 
@@ -131,9 +134,9 @@ def _token_losses(work: Work) -> Unit:
     return heads.token_losses(work.model.units(work.options)[-1], work.model)
 
 
-def _table(arrays: list[np.ndarray], length: int = 0) -> Tensor:
-    """Stacks the arrays, padded with zeros to `length` or to the longest."""
-    table = np.zeros((len(arrays), length or max(map(len, arrays)), *arrays[0].shape[1:]), np.float32)
+def _table(arrays: list[np.ndarray]) -> Tensor:
+    """Stacks the arrays, padded with zeros to the longest."""
+    table = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), np.float32)
     for row, array in zip(table, arrays):
         row[: len(array)] = array
     return torch.from_numpy(table)

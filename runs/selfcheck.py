@@ -6,9 +6,11 @@ A compiled block is checked in the shape that the run has, so the first step fin
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import Refusal, warn
@@ -17,31 +19,36 @@ from engine.device import Device
 from engine.losses import differentiate
 from engine.runner import Runner, reseed
 from engine.state import Layout
-from layers import kernels, quantised
+from layers import delta, fla, kernels, quantised
 from layers.architecture import AttentionKind
 from layers.attention import attend
+from layers.bounds import bounds_of
 from layers.grouped import Groups
 from layers.lora import expert_stacks
 from layers.notes import Notes, Statistics
 from layers.unit import Side, Unit, Weights, lowest_trained
-from plan.memory import Plan
+from plan.memory import Plan, Sizes
 
 _KERNEL_LIMIT = 0.03  # of a result's error over its norm; bfloat16's rounding gives 0.005
 _BLOCK_LIMIT = 0.25  # compiled and eager blocks round in different places, which gives up to 0.05
 _TOKENS = 256
 _WINDOW = 16  # so short that one key more or less shows
+_PACKED_AFTER = [70, 1, 33]  # in a run that packs, sequences of these lengths follow the first
 _Errors = dict[str, Tensor]
 
 
 def run(plan: Plan, device: Device, runner: Runner) -> None:
     """Raises a Refusal that names the first kernel that is wrong."""
     work, placement = plan.work, plan.placement
-    units, shape = work.units, plan.sizes.largest_shape
+    units, load = work.units, plan.sizes.load
+    more_lengths = _PACKED_AFTER if load.packed else []
     has_sinks = any(name.endswith("sinks") for unit in units for name in unit.shapes)
     for kind in sorted(work.model.attention_kinds()):
         kernel = f"attention{' in a window' if kind.windowed else ''}{' with sinks' if has_sinks else ''}"
         way_round = "--dtype=float32" if kind.windowed else "TORCH_CUDNN_SDPA_DEPRIORITIZED=1, --dtype=float32"
-        _judge(kernel, way_round, _attention(kind, device, shape[1], has_sinks, work.options.tile > 0))
+        _judge(kernel, way_round, _attention(kind, device, load.length, more_lengths, has_sinks, work.options.tile > 0))
+    if work.options.fla and (sizes := work.model.delta_head_sizes):
+        _judge("fla-core's delta rule", "pip uninstall fla-core", _fused_delta_rule(*sizes, device, more_lengths))
     if any(map(expert_stacks, units)):
         _judge("the experts' grouped GEMM", "--dtype=float32", _grouped_gemm(device))
     for packing in dict.fromkeys(packing for unit in units for packing in unit.packed.values()):
@@ -55,7 +62,7 @@ def run(plan: Plan, device: Device, runner: Runner) -> None:
     blocks = range(max(1, lowest_trained(units)), len(units) - 1)
     first_of_each = {(units[i].kind, i >= first_kept): units[i] for i in reversed(blocks) if units[i].compilable}
     for (_, keep), unit in first_of_each.items():
-        errors = _block(units, unit, device, runner, shape, keep, placement.cache_attention)
+        errors = _block(units, unit, device, runner, plan.sizes, keep, placement.cache_attention)
         _judge(f"the compiled {unit.name}", "--compile=False", errors, _BLOCK_LIMIT)
 
 
@@ -86,7 +93,9 @@ def _against_float64(kernel: Callable, plain: Callable, device: Device, **shapes
     return {"its output": relative_error(got, wanted), **gradients}
 
 
-def _attention(kind: AttentionKind, device: Device, length: int, has_sinks: bool, tiled: bool) -> _Errors:
+def _attention(
+    kind: AttentionKind, device: Device, length: int, more_lengths: list[int], has_sinks: bool, tiled: bool
+) -> _Errors:
     """Two key heads are enough. The length ends as the run's does, so that a kernel's last tile is as partial."""
     T = min(length, _TOKENS + length % 128)
     group = kind.heads // kind.key_heads
@@ -97,7 +106,10 @@ def _attention(kind: AttentionKind, device: Device, length: int, has_sinks: bool
     if kernels.dynamic_shapes and length >= kernels.CUDNN_FROM_LENGTH and not window:  # cuDNN takes nothing shorter
         T = kernels.CUDNN_FROM_LENGTH + 8
         group = min(group, 2)
-    T = max(T, 2 * _WINDOW)
+    lengths = [max(T, 2 * _WINDOW), *more_lengths]
+    T = sum(lengths)
+    notes.bounds = bounds_of(lengths, device.where) if more_lengths else None
+    positions = bounds_of(lengths, torch.device("cpu")).positions.T
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         return attend(q, k, v, window, sinks, notes)
@@ -105,13 +117,28 @@ def _attention(kind: AttentionKind, device: Device, length: int, has_sinks: bool
     def plain(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
         distance = torch.arange(T)[:, None] - torch.arange(T)
-        seen = (distance >= 0) & (distance < (window or T))
+        seen = (distance >= 0) & (distance < (window or T)) & (distance <= positions)
         weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) / D**0.5).exp() * seen
         total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
         return torch.einsum("bhqk,bkhd->bqhd", weights / total, v).flatten(2)
 
     shapes = {"q": (1, T, 2 * group, D), "k": (1, T, 2, D), "v": (1, T, 2, D)}
     return _against_float64(kernel, plain, device, **shapes, **({"sinks": (2 * group,)} if has_sinks else {}))
+
+
+def _fused_delta_rule(key_size: int, value_size: int, device: Device, more_lengths: list[int]) -> _Errors:
+    lengths = [_TOKENS + 7, *more_lengths]
+    T = sum(lengths)
+
+    def run(rule: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        wide = torch.promote_types(v.dtype, torch.float32)
+        q, k = (F.normalize(t.to(wide), dim=-1).to(v.dtype) for t in (q, k))
+        bounds = bounds_of(lengths, v.device) if more_lengths else None
+        return rule(q, k, v, -0.05 * g.to(wide).exp(), beta.to(wide).sigmoid(), bounds)
+
+    keys, gates = (1, T, 2, key_size), (1, T, 4)
+    rules = partial(run, fla.gated_delta_rule), partial(run, delta.gated_delta_rule)
+    return _against_float64(*rules, device, q=keys, k=keys, v=(*gates, value_size), g=gates, beta=gates)
 
 
 def _grouped_gemm(device: Device) -> _Errors:
@@ -176,18 +203,24 @@ def _random_weights(unit: Unit, device: Device) -> Weights:
 
 
 def _block(
-    units: list[Unit], unit: Unit, device: Device, runner: Runner, shape: tuple[int, int], keep: bool, cache: bool
+    units: list[Unit], unit: Unit, device: Device, runner: Runner, sizes: Sizes, keep: bool, cache: bool
 ) -> _Errors:
     """The compiled block runs a whole micro-batch. The eager one runs only the few tokens that get a gradient."""
     reseed(device.where, "self-check")
     w = _random_weights(unit, device)
     layout = Layout(unit.trained, device.ranks.size)
     sums = layout.bind(device.empty(layout.size, torch.float32).zero_())
-    x = device.empty((*shape, unit.width), device.dtype).normal_(0, 0.1)
+    x = device.empty((*sizes.largest_shape, unit.width), device.dtype).normal_(0, 0.1)
     sides = {name: _random_side(x, side) for name, side in (unit.takes | unit.gives).items()}
     w |= {name: sides[name] for name in unit.takes}
     whole = bool(sides) or _draws_random_numbers(unit, w, x[:1, :8])
     cut = (slice(None), slice(None)) if whole else (slice(-1, None), slice(_TOKENS))
+    bounds = None
+    if sizes.load.packed:  # the few tokens are the last sequence, which the eager block runs alone
+        n = min(_TOKENS, sizes.load.length, x.size(1) // 2 + 1)
+        lengths = [len(piece) for piece in torch.arange(x.size(1) - n).split(sizes.load.length) if len(piece)]
+        bounds = bounds_of([*lengths, n], x.device)
+        cut = cut if whole else (slice(None), slice(-n, None))
     dy = torch.zeros_like(x)
     dy[cut].normal_()
     mask = torch.zeros_like(x[..., 0], dtype=torch.bool)
@@ -196,20 +229,22 @@ def _block(
     d_noted |= {name: sides[name] for name in unit.gives if sides[name].is_floating_point()}
 
     noting = any(other.statistics for other in units)
-    y, tape = runner.forward(unit, w, x, ("self-check",), keep, mask if noting else None, cache)
+    y, tape = runner.forward(unit, w, x, ("self-check",), keep, mask if noting else None, cache, bounds=bounds)
     y = y[cut].clone()
     remembered = dict(tape.arguments["remembered"])
     dx = tape.backward(sums, dy, d_noted)[cut].clone()
-    sizes = {name: total.norm() for name, total in sums.items()}
+    norms = {name: total.norm() for name, total in sums.items()}
 
     # The eager block is told the routing. Its gradients are taken off the sums, which leaves the difference there.
     for name, tensors in remembered.items():
         remembered[name] = tuple(t[cut] if t.shape[:2] == x.shape[:2] else t for t in tensors)
-    eager_y, eager = Runner().forward(unit, w, x[cut], ("self-check",), False, mask[cut], remembered=remembered)
+    eager_y, eager = Runner().forward(
+        unit, w, x[cut], ("self-check",), False, mask[cut], remembered=remembered, bounds=bounds if whole else None
+    )
     eager_dx = eager.backward(sums, -dy[cut], {name: -gradient for name, gradient in d_noted.items()})
     errors = {"its output": relative_error(eager_y, y), "its input's gradient": relative_error(-eager_dx, dx)}
-    floor = 1e-2 * max(sizes.values(), default=0)  # some gradients, such as a key bias's, are mostly rounding
-    errors |= {f"the gradient of {name}": total.norm() / sizes[name].clamp(min=floor) for name, total in sums.items()}
+    floor = 1e-2 * max(norms.values(), default=0)  # some gradients, such as a key bias's, are mostly rounding
+    errors |= {f"the gradient of {name}": total.norm() / norms[name].clamp(min=floor) for name, total in sums.items()}
     return errors
 
 

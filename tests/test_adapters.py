@@ -30,6 +30,7 @@ from checkpoint.load import load
 from common.errors import Refusal
 from data import loader, prepare
 from engine import state
+from engine.batch import Batching
 from engine.device import Device
 from engine.gradients import Clip
 from engine.placement import Placement
@@ -115,7 +116,7 @@ def test_ten_steps_equal_peft(family, clip, tokens):
     optimizer = torch.optim.AdamW(trained, 1e-3, (0.9, 0.95), weight_decay=0.1)
     split = loader.Dataset(str(tokens)).split("train", 96, 256)
     for i, ours in enumerate(log()):
-        (batch,) = split.take(4 * i, 4, 1337).batches(4)
+        (batch,) = split.take(4 * i, 4, 1337).batches(Batching(10**6))
         loss = F.cross_entropy(theirs(batch.x).logits.flatten(0, 1), batch.y.flatten())
         optimizer.zero_grad()
         loss.backward()

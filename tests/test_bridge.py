@@ -26,6 +26,7 @@ from checkpoint.folder import open_folder
 from common.errors import Refusal
 from data import loader, prepare
 from engine import state
+from engine.batch import Batching
 from engine.runner import Runner
 from model import GPT, IGNORE
 from zoo import forks
@@ -314,7 +315,7 @@ def test_gpt2_has_transformers_loss_fine_tunes_and_samples(gpt2_weights, capsys)
     prepare.main(["a.txt", "--out=text", "--tokenizer=gpt2", "--val_fraction=0"])
     usual = dict(block_size=64, batch_size=2, eval_iters=0, learning_rate=1e-4, decay_lr=False, save_optimizer=False)
     train.main(flags(init_from="gpt2", dataset="text", max_iters=8, threads=2, **usual))
-    (batch,) = loader.Dataset("text").split("train", 64, 50257).take(0, 2, 1337).batches(2)
+    (batch,) = loader.Dataset("text").split("train", 64, 50257).take(0, 2, 1337).batches(Batching(10**6))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(gpt2_weights)
     losses = log(key="loss")
     assert losses[0] == pytest.approx(F.cross_entropy(theirs(batch.x).logits.double().mT, batch.y).item(), abs=1e-4)

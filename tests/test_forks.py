@@ -22,7 +22,7 @@ from checkpoint.folder import open_folder
 from common.errors import Refusal
 from configure import settings
 from data import loader
-from engine.batch import Batch
+from engine.batch import Batch, Batching
 from engine.device import Device
 from engine.runner import Runner
 from layers.architecture import RunOptions
@@ -335,7 +335,7 @@ def test_a_checkpoint_opens_as_its_subclass_and_never_imports_one(tokens, buildi
 
 def test_padding_stays_padding_in_a_batch_that_is_built_anew():
     sequences = loader.Dataset(str(ROOT / "tests/stored/format1/data")).split("train", 96, 257).take(0, 8, 0)
-    padded = [batch for batch in sequences.batches(8, multiple=64) if not batch.mask.all()]
+    padded = [batch for batch in sequences.batches(Batching(1024, multiple=64)) if not batch.mask.all()]
     assert padded
     for batch in padded:
         assert replace(batch, x=batch.x + 1).mask.equal(batch.mask)

@@ -31,6 +31,7 @@ from common.errors import Refusal
 from configure import settings
 from data import loader
 from engine import state
+from engine.batch import Batching
 from engine.device import Device
 from engine.ranks import Ranks
 from layers import quantised
@@ -229,7 +230,7 @@ def test_ten_steps_of_expert_adapters_equal_peft(family, targets, tokens):
     optimizer = torch.optim.AdamW(trained, 1e-3, (0.9, 0.95), weight_decay=0.1)
     split = loader.Dataset(str(tokens)).split("train", 96, 256)
     for i, ours in enumerate(log()):
-        (batch,) = split.take(4 * i, 4, 1337).batches(4)
+        (batch,) = split.take(4 * i, 4, 1337).batches(Batching(10**6))
         loss = F.cross_entropy(theirs(batch.x).logits.flatten(0, 1), batch.y.flatten())
         optimizer.zero_grad()
         loss.backward()

@@ -1,13 +1,14 @@
 """The predictor: its schedule against the engine's, its rates against what others measured, and the GPUs."""
 
-import itertools
 import json
 import random
+import re
 import sysconfig
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import published
 import pytest
 import torch
 from devices import Simulated
@@ -20,7 +21,7 @@ from common import cards, gpu
 from common.errors import Refusal
 from configure import settings
 from cpu_adam import AdamW
-from engine import batch, state
+from engine import state
 from engine.batch import Batch
 from engine.gradients import Clip
 from engine.placement import Placement
@@ -72,10 +73,12 @@ def test_predictions_are_near_what_others_measured_and_the_docs_have_them(capsys
     assert capsys.readouterr().out in (ROOT / "docs/performance.md").read_text()
 
 
-@pytest.mark.parametrize("config", ["gpt7b.py --step_tokens=65536 --batch_size=4", "gpt120b.py --step_tokens=40960"])
-@pytest.mark.parametrize("spread", [0.5, 0.9])
-def test_conversations_are_predicted_to_train_nearly_as_fast_as_documents(config, spread):
+@pytest.mark.parametrize("config", ["gpt7b.py --step_tokens=32768", "gpt120b.py --step_tokens=40960", "qwen3_5_27b.py"])
+def test_conversations_are_predicted_to_train_as_fast_as_documents(config):
     words = [*f"configure/{config}".split(), "--block_size=4096", "--clip_mode=running"]
+    if config.startswith("qwen"):
+        words += published.stand_in("Qwen/Qwen3.5-27B", Path("shape"))
+    spread = 0.9
     s, _ = settings.read([*words, "--dry_run", "--machine=H200", "--host_memory_gb=1500"])
     lengths = np.random.default_rng(0).lognormal(np.log(600) - spread**2 / 2, spread, 20000).astype(int).clip(1, 4096)
     work = find_source(s, {}).work
@@ -85,25 +88,21 @@ def test_conversations_are_predicted_to_train_nearly_as_fast_as_documents(config
         assert not plan.lacks()
         return work.typical_tokens / speed.seconds(plan)
 
-    assert 0.92 < tokens_a_second(replace(work, variable_length=True, lengths=lengths)) / tokens_a_second(work) < 1
+    chats = replace(work, variable_length=True, conversations=True, lengths=lengths, target_share=0.5)
+    ratio = tokens_a_second(chats) / tokens_a_second(work)
+    print(f"conversations over documents: {ratio:.3f}")
+    assert (0.99 if "120b" in config else 1) < ratio < 1.15  # the head is a small part of the 120B model
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_sequences_are_grouped_at_the_least_cost(seed):
-    chance = random.Random(seed)
-    lengths = sorted((chance.randint(50, 100) for _ in range(8)), reverse=True)
-    overhead = chance.choice([1, 10, 30, 1000])
-
-    def tokens(sizes):
-        return [n * length for n, length in batch.shapes(lengths, sizes)]
-
-    cuts = (cut for n in range(8) for cut in itertools.combinations(range(1, 8), n))
-    every_way = [tokens(np.diff([0, *cut, 8])) for cut in cuts]
-    least = min(sum(way) + overhead * len(way) for way in every_way if max(way) <= 400)
-    cheapest = tokens(batch._cheapest(lengths, 400, overhead))
-    assert sum(cheapest) + overhead * len(cheapest) == least
-    sizes = batch.group_sizes(lengths, 400, overhead)
-    assert sum(sizes) == 8 and max(tokens(sizes)) <= 400 and sum(lengths) >= 0.9 * sum(tokens(sizes))
+def test_the_plan_gives_the_speed_and_names_a_much_faster_step(capsys):
+    words = ["configure/gpt7b.py", "--machine=H200", "--host_memory_gb=500", "--batch_size=1"]
+    text = plan(capsys, *words, "--step_tokens=4096")
+    rate, tokens, promised = re.search(
+        r"time ([\d,]+) tokens/s.*--step_tokens=(\d+) would give ([\d,]+)", text
+    ).groups()
+    assert int(promised.replace(",", "")) > 2 * int(rate.replace(",", ""))
+    text = plan(capsys, *words, f"--step_tokens={tokens}")
+    assert f"time {promised} tokens/s" in text and "would give" not in text
 
 
 def plan(capsys, *words):

@@ -22,6 +22,7 @@ from common.errors import Refusal
 from data import files, loader, prepare, store
 from data.chat import Chat
 from data.tokenizer import fetch, load, of_characters
+from engine.batch import Batching
 
 LETTERS = str(ROOT / "tests/stored/format1/data/tokenizer")  # bytes and one special token, <end>
 DOCUMENTS = [{"text": "Grüße aus Köln\nzweite Zeile"}, {"text": "日本語 \u2028 😀"}, {"text": 'a "quoted" ] word'}]
@@ -247,7 +248,7 @@ def test_padding_is_small_and_long_conversations_are_reported():
     assert f"{sum(n // 3 + n + 22 > 513 for n in lengths)} of 400 conversations are longer" in split.note
     for size in (4, 64):
         sequences = split.take(0, size, 0)
-        batches = [batch for rank in range(3) for batch in sequences.batches(4, rank, 3)]
+        batches = [batch for rank in range(3) for batch in sequences.batches(Batching(4 * 512), rank, 3)]
         assert sequences.tokens >= 0.9 * sum(b.x.numel() for b in batches)
         assert max(b.x.numel() for b in batches) <= 4 * 512
         assert sum(int((b.y >= 0).sum()) for b in batches) == sequences.targets

@@ -19,7 +19,7 @@ from common import hub
 from common.errors import Refusal
 from configure.settings import Settings, complete
 from data import loader, prepare
-from engine.batch import Batch
+from engine.batch import Batch, Batching
 from runs.build import fill_weights, open_engine
 
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=500.0)
@@ -92,7 +92,7 @@ def test_logits_and_ten_steps_equal_transformers(name, tokens):
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in theirs.parameters()]
     optimizer, split = torch.optim.AdamW(groups, 1e-3, (0.9, 0.95)), loader.Dataset(str(tokens)).split("train", 16, 256)
     for i, (ours, our_norm) in enumerate(zip(log(key="loss"), log(key="grad_norm"))):
-        (batch,) = split.take(4 * i, 4, Settings.seed).batches(4)
+        (batch,) = split.take(4 * i, 4, Settings.seed).batches(Batching(10**6))
         loss = torch.nn.functional.cross_entropy(theirs(batch.x).logits.flatten(0, 1), batch.y.flatten())
         optimizer.zero_grad()
         loss.backward()

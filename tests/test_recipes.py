@@ -16,6 +16,7 @@ from benchmarks import gradcheck
 from common.errors import Refusal
 from data import loader
 from engine import runner
+from engine.batch import Batching
 
 DIFFS = re.findall(r"```diff\n--- (\S+)\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.DOTALL)
 SETTING, FIGURE, GEMMA, BUILDING_GEMMA, VALUE_RESIDUALS, MUON, Z_LOSS, AUXILIARY, *FAMILY = DIFFS
@@ -98,7 +99,7 @@ def test_a_new_family(tokens):
     config = transformers.SmolLM3Config(**sizes, pad_token_id=None, initializer_range=0.3)
     (theirs := transformers.SmolLM3ForCausalLM(config)).save_pretrained("source")
     in_fork("train.py", *flags(**SMALL, dataset=tokens, init_from="source"))
-    (batch,) = loader.Dataset(str(tokens)).split("train", 16, 256).take(0, 2, 1337).batches(2)
+    (batch,) = loader.Dataset(str(tokens)).split("train", 16, 256).take(0, 2, 1337).batches(Batching(10**6))
     loss = torch.nn.functional.cross_entropy(theirs(batch.x).logits.flatten(0, 1), batch.y.flatten())
     assert log(key="loss")[0] == pytest.approx(loss.item(), rel=1e-5)
     assert type(transformers.AutoModelForCausalLM.from_pretrained("out/latest")) is type(theirs)

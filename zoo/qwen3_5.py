@@ -3,9 +3,10 @@
 Its norms scale by 1 + w. B sequences, T positions, C width; the delta net has G key heads and H value heads.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +14,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from common.errors import Refusal
-from layers import rotary
-from layers.delta import CHUNK, gated_delta_rule
+from layers import delta, fla, rotary
+from layers.bounds import CHUNK, Bounds
 from layers.notes import Notes
 from layers.unit import Shapes, Weights
 from model import GPT, attention_shapes, is_norm_scale, linear, swiglu, swiglu_shapes
@@ -39,8 +40,6 @@ class Qwen35(GPT):
     key_size: int = 128
     value_size: int = 128
     taps: int = 4  # of the convolution
-
-    length_multiple: ClassVar[int] = CHUNK
 
     def attention(self, w: Weights, x: Tensor, notes: Notes) -> Tensor:
         if "linear_attn.A_log" not in w:
@@ -88,6 +87,10 @@ class Qwen35(GPT):
         return max(super().widest, states, sum(self.channels), 2 * self.n_head * self.head_dim)
 
     @property
+    def delta_head_sizes(self) -> tuple[int, int]:
+        return self.key_size, self.value_size
+
+    @property
     def channels(self) -> tuple[int, int, int]:
         """The widths of the delta net's queries, keys and values."""
         return self.key_heads * self.key_size, self.key_heads * self.key_size, self.value_heads * self.value_size
@@ -118,7 +121,8 @@ def _delta_net(model: Qwen35, w: Weights, projected: tuple[Tensor, ...], notes: 
     qkv, *gates = projected
     taps = w["linear_attn.conv1d.weight"].flatten(1).T
     by_channel = (*qkv.split(model.channels, -1), *taps.split(model.channels, -1), *gates)
-    heads = partial(_delta_heads, model, w["linear_attn.norm.weight"])
+    rule = fla.gated_delta_rule if notes.fla else delta.gated_delta_rule
+    heads = partial(_delta_heads, model, rule, notes.bounds, w["linear_attn.norm.weight"])
     if not notes.tiled:
         return heads(*by_channel)
     # In long sequences, only one key head's activations exist at a time.
@@ -126,22 +130,27 @@ def _delta_net(model: Qwen35, w: Weights, projected: tuple[Tensor, ...], notes: 
     return torch.cat([checkpoint(heads, *inputs, use_reentrant=False) for inputs in by_head], dim=-1)
 
 
-def _delta_heads(model: Qwen35, scale: Tensor, *by_channel: Tensor) -> Tensor:
+def _delta_heads(
+    model: Qwen35, rule: Callable[..., Tensor], bounds: Bounds | None, scale: Tensor, *by_channel: Tensor
+) -> Tensor:
     q, k, v, q_taps, k_taps, v_taps, z, g, beta = by_channel
-    q = _unit_length(_convolve(q, q_taps).unflatten(-1, (-1, model.key_size))) * model.key_size**-0.5
-    k = _unit_length(_convolve(k, k_taps).unflatten(-1, (-1, model.key_size)))
-    v = _convolve(v, v_taps).unflatten(-1, (-1, model.value_size))
-    y = gated_delta_rule(q.to(z.dtype), k.to(z.dtype), v.to(z.dtype), g, beta)
+    q = _unit_length(_convolve(q, q_taps, bounds).unflatten(-1, (-1, model.key_size))) * model.key_size**-0.5
+    k = _unit_length(_convolve(k, k_taps, bounds).unflatten(-1, (-1, model.key_size)))
+    v = _convolve(v, v_taps, bounds).unflatten(-1, (-1, model.value_size))
+    y = rule(q.to(z.dtype), k.to(z.dtype), v.to(z.dtype), g, beta, bounds)
     return (F.rms_norm(y, y.shape[-1:], eps=model.norm_eps) * scale).flatten(2) * F.silu(z)
 
 
-def _convolve(x: Tensor, taps: Tensor) -> Tensor:
+def _convolve(x: Tensor, taps: Tensor, bounds: Bounds | None) -> Tensor:
     """Convolves each channel over its own last few positions, in fp32, and applies SiLU. `taps` is (taps, C)."""
     padded = F.pad(x, (0, 0, taps.size(0) - 1, 0))
     taps = taps.float()
     y = x * taps[-1]
     for i in range(taps.size(0) - 1):
-        y = y.addcmul(padded.narrow(1, i, x.size(1)), taps[i])
+        earlier = padded.narrow(1, i, x.size(1))
+        if bounds:  # a tap sees nothing from before its sequence began
+            earlier = earlier * (bounds.positions >= taps.size(0) - 1 - i)[..., None]
+        y = y.addcmul(earlier, taps[i])
     return F.silu(y)
 
 

@@ -6,6 +6,7 @@ For each kind of block and each tensor it writes our error, and that of the same
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ from common.numerics import relative_error
 from configure import settings
 from engine.device import Device
 from engine.runner import Runner
-from layers import kernels
+from layers import delta, fla, kernels
+from layers.bounds import bounds_of
 from layers.notes import Notes
 from runs import selfcheck
 from runs.source import find_source
@@ -24,10 +26,15 @@ from runs.source import find_source
 DRAWS = 3
 
 
+def bounds_for(x):
+    """Where shapes are dynamic, the one row is packed."""
+    return bounds_of([x.size(1) - 100, 70, 1, 29], x.device) if kernels.dynamic_shapes else None
+
+
 def on_device(runner, unit, w, x, dy, d_noted, keep, remembered=None):
     sums = {name: torch.zeros_like(w[name], dtype=torch.float32) for name in unit.trained}
     mask = torch.ones_like(x[..., 0], dtype=torch.bool)
-    y, tape = runner.forward(unit, w, x, (), keep, mask, remembered=remembered)
+    y, tape = runner.forward(unit, w, x, (), keep, mask, remembered=remembered, bounds=bounds_for(x))
     return {"y": y, "dx": tape.backward(sums, dy, d_noted), **sums}, tape.arguments["remembered"]
 
 
@@ -35,7 +42,9 @@ def in_float64(unit, w, x, dy, d_noted, remembered):
     w = {name: t.cpu().double().requires_grad_() for name, t in w.items()}
     x = x.cpu().double().requires_grad_()
     notes = Notes(torch.ones(x.shape[:2]), {name: tuple(t.cpu() for t in ts) for name, ts in remembered.items()})
-    y = unit.template(w, x, notes)
+    notes.bounds = bounds_for(x)
+    with mock.patch.object(fla, "gated_delta_rule", delta.gated_delta_rule):
+        y = unit.template(w, x, notes)
     penalty = sum((notes.statistics[name] * gradient.cpu()).sum() for name, gradient in d_noted.items())
     ((y * dy.cpu()).sum() + penalty).backward()
     return {"y": y.detach(), "dx": x.grad} | {name: w[name].grad for name in unit.trained}
@@ -43,7 +52,8 @@ def in_float64(unit, w, x, dy, d_noted, remembered):
 
 def errors_of_one_draw(work, unit, device, runner):
     w, d_noted = selfcheck._random_weights(unit, device), selfcheck._statistics_gradients(work.units, unit, device)
-    x, dy = (device.put(torch.randn(work.batch_size, work.block_size, unit.width).bfloat16()) for _ in range(2))
+    shape = (1, work.batch_size * work.block_size) if kernels.dynamic_shapes else (work.batch_size, work.block_size)
+    x, dy = (device.put(torch.randn(*shape, unit.width).bfloat16()) for _ in range(2))
     for router in w.keys() & {"mlp.router.weight", "mlp.gate.weight"}:  # two experts get no token
         x[..., 0], w[router][:2, 0] = 8, -5
     ours, routing = on_device(runner, unit, w, x, dy, d_noted, keep=work.keeps_activations)
@@ -56,7 +66,7 @@ def main(output, *words):
     work = find_source(*settings.read([word for word in words if word != "--dynamic-shapes"])).work
     device = Device("cuda", torch.bfloat16)
     kernels.dynamic_shapes = "--dynamic-shapes" in words
-    runner = Runner(True, kernels.dynamic_shapes, work.model.length_multiple)
+    runner = Runner(True, kernels.dynamic_shapes)
     figures = {}
     for unit in {unit.kind: unit for unit in work.units[1:-1]}.values():
         draws = []

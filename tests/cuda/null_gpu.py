@@ -41,6 +41,7 @@ def environment():
         "NANOMEGA_SELF_CHECK": "warn",  # no value is right here
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),  # its made-up timings must never tune a real GPU's kernels
+        "TRITON_CACHE_DIR": str(folder / "triton"),
     }
 
 

@@ -79,7 +79,7 @@ def noting_memory(when, method):
 
 def drained(step):
     def whole_step(engine, batches, *args, **options):
-        if any(len(batch.x) == 1 for batch in batches):
+        if any(len(batch.x) == 1 and not batch.packed for batch in batches):
             figures.setdefault("first step with a lone sequence", len(figures["steps"]))
         result = step(engine, batches, *args, **options)
         engine.drain()

@@ -108,12 +108,16 @@ WRONG_KERNELS = {
         "total.copy_(total.bfloat16() + a @ b)",
     ),
     "the compiled block0": WRONG_TRITON,
+    "fla-core's delta rule": ("layers/fla.py", "(dq, dk, dv, dg, d_beta)", "(dq, dk, dv, d_beta, dg)"),
 }
 
 
 @pytest.mark.parametrize("kernel", WRONG_KERNELS)
 def test_the_self_check_names_a_planted_wrong_kernel(kernel):
-    name, root = "openai/gpt-oss-120b" if "block" not in kernel else LLAMA, fork(*WRONG_KERNELS[kernel])
+    name = {"the compiled block0": LLAMA, "fla-core's delta rule": "Qwen/Qwen3.5-27B"}.get(
+        kernel, "openai/gpt-oss-120b"
+    )
+    root = fork(*WRONG_KERNELS[kernel])
     shape = published.stand_in(name, Path("shape"), **published.tiny(name, 64))
     code, _, err = on_card(
         root / "tests/cuda/values.py", root / "train.py", *shape, "--block_size=64", "--batch_size=2"

@@ -13,7 +13,11 @@ os.environ.pop("NANOMEGA_SELF_CHECK", None)
 
 import ctypes
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import interpreter  # noqa: F401
 import torch
@@ -25,6 +29,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from engine.device import Device
+from layers import delta
+from layers.bounds import bounds_of
 
 aten = torch.ops.aten
 
@@ -71,13 +77,55 @@ def swapped(tensors):
     return [t.transpose(1, 2) for t in tensors]
 
 
-def flash(*args, **options):
-    out, lse = attention(*swapped(args[:3]), **options)
+def flash(q, k, v, starts, *args, **options):
+    if starts is not None:  # packed rows are (T, H, D), and their log-sum-exp is (H, T)
+        cuts = sequences(starts, *args[:3], len(q))
+        outs, lses = zip(*(flash(q[None, cut], k[None, cut], v[None, cut], None, **options) for cut in cuts))
+        return torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
+    out, lse = attention(*swapped([q, k, v]), **options)
     return out.transpose(1, 2), lse
 
 
 def flash_backward(*args, **options):
+    if args[6] is not None:
+        cuts = sequences(*args[6:10], len(args[0]))
+        parts = [flash_backward(*(t[None, cut] for t in args[:5]), args[5][:, cut], None, **options) for cut in cuts]
+        return [torch.cat(gradients, 1)[0] for gradients in zip(*parts)]
     return swapped(attention_backward(*swapped(args[:5]), args[5], **options))
+
+
+def sequences(starts, key_starts, longest, longest_keys, total):
+    assert starts.equal(key_starts) and (starts[0], starts[-1]) == (0, total)
+    assert starts.diff().max() <= longest == longest_keys
+    return [slice(start, end) for start, end in pairwise(starts.tolist())]
+
+
+# Triton's interpreter cannot tune fla-core's kernels, so our own rule stands in for its two functions.
+def own_rule(tensors, cu_seqlens=None, chunk_indices=None):
+    bounds = None if cu_seqlens is None else bounds_of(on_host(cu_seqlens).diff().tolist(), "cpu")
+    assert bounds is None or on_host(chunk_indices).equal(bounds.chunks.view(-1, 2))
+    return torch.func.vjp(partial(delta.gated_delta_rule, bounds=bounds), *(on_host(t).float() for t in tensors))
+
+
+def elsewhere(function):
+    """Inside an operator, autograd is off for the thread."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def fla_forward(q, k, v, g, beta, *_, **packing):
+    y = elsewhere(lambda: own_rule((q, k, v, g, beta), **packing)[0])
+    return g.clone(), y.to(v), k.new_zeros(*g.shape, 64)
+
+
+def fla_backward(q, k, v, g, beta, solved, scale, state, dy, _, **packing):
+    gradients = elsewhere(lambda: own_rule((q, k, v, g, beta), **packing)[1](on_host(dy).float()))
+    dq, dk, dv, dg, d_beta = (t.to(q.device) for t in gradients)
+    return dq, dk, dv, d_beta, dg
+
+
+sys.modules["fla.ops.gated_delta_rule.chunk_fwd"] = SimpleNamespace(chunk_gated_delta_rule_fwd=fla_forward)
+sys.modules["fla.ops.gated_delta_rule.chunk_bwd"] = SimpleNamespace(chunk_gated_delta_rule_bwd=fla_backward)
 
 
 def grouped_gemm(a, b, ends, *_):

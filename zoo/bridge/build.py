@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -35,6 +36,19 @@ def refusing(what: str) -> Iterator[None]:
         raise Refusal(f"the bridge cannot run this model: {what} does not work on its own ({why})") from None
 
 
+@contextlib.contextmanager
+def _without_fla() -> Iterator[None]:
+    """A layer that finds fla-core as it is imported calls its kernels, which can be neither measured nor checked."""
+    imported = sys.modules.pop("fla", None)
+    sys.modules["fla"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["fla"]
+        sys.modules.update({"fla": imported} if imported else {})
+
+
+@_without_fla()
 def builders(text: str) -> tuple[Callable[[], Any], Callable[[], Any]]:
     """Takes a config's JSON, and returns functions that build the whole model and its text model."""
     kind = json.loads(text).get("model_type")
@@ -141,7 +155,13 @@ class Body:
     def as_returned(self, i: int, y: Tensor) -> Any:
         return (y, *self.extra_outputs[i]) if i in self.extra_outputs else y
 
-    def run(self, visit: Callable[[int, Tensor, Arguments], Tensor], x: Tensor, w: Weights | None = None) -> Any:
+    def run(
+        self,
+        visit: Callable[[int, Tensor, Arguments], Tensor],
+        x: Tensor,
+        w: Weights | None = None,
+        positions: Tensor | None = None,
+    ) -> Any:
         """With `w`, x holds tokens. Without, the input and the weights are NaN, which marks all that they affect."""
         inputs: dict[str, Any] = {"input_ids": x}
         if w is None:
@@ -150,10 +170,12 @@ class Body:
             inputs = {"inputs_embeds": nan.repeat(*x.shape[:2], self.module.get_input_embeddings().embedding_dim)}
         if not self.has_fused_attention:  # without a mask, transformers would read the positions' values to make one
             inputs["attention_mask"] = x.new_ones(x.shape[:2], dtype=torch.long)
+        if positions is not None:
+            inputs["position_ids"] = positions
         self._visit = visit
         return functional_call(self.on(x.device), w, (), inputs | {"use_cache": False}, tie_weights=False)
 
-    def run_until(self, layer: int, x: Tensor, w: Weights | None = None) -> tuple:
+    def run_until(self, layer: int, x: Tensor, w: Weights | None = None, positions: Tensor | None = None) -> tuple:
         """Returns the input and the arguments that reach the layer, when all layers before it do nothing."""
 
         def visit(i: int, hidden: Tensor, arguments: Arguments) -> Tensor:
@@ -162,7 +184,7 @@ class Body:
             return hidden
 
         try:
-            self.run(visit, x, w)
+            self.run(visit, x, w, positions)
         except _Reached as reached:
             return reached.args
         raise Refusal("is never called")
@@ -172,6 +194,6 @@ class Body:
         """Returns layer i's buffers that no checkpoint holds."""
         return {name: t.to(device) for name, t in self.layers[i].named_buffers() if name not in stored(self.layers[i])}
 
-    def flat_arguments(self, i: int, x: Tensor) -> tuple[list[Any], pytree.TreeSpec]:
-        _, (args, kwargs) = self.run_until(i, x)
+    def flat_arguments(self, i: int, x: Tensor, positions: Tensor | None = None) -> tuple[list[Any], pytree.TreeSpec]:
+        _, (args, kwargs) = self.run_until(i, x, positions=positions)
         return pytree.tree_flatten((args, kwargs, self.constants(i, x.device)))

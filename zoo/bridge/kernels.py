@@ -33,7 +33,7 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any
     q = q if abs(scale - 1) < 1e-9 else q * scale
     q, k, v = (F.pad(t, (0, padded - t.size(3))) if t.size(3) < padded else t for t in (q, k, v))
     q, k, v = (t.transpose(1, 2).to(v.dtype) for t in (q, k, v))
-    y = attend(q, k, v, kwargs.get("sliding_window") or 0, kwargs.get("s_aux"))
+    y = attend(q, k, v, kwargs.get("sliding_window") or 0, kwargs.get("s_aux"), Notes(bounds=kwargs.get("bounds")))
     return y.unflatten(2, (-1, padded))[..., :value_size], None
 
 

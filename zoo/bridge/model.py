@@ -50,6 +50,10 @@ class Bridged(Model):
         return self.decoder.attention_kinds
 
     @property
+    def may_pack(self) -> bool:  # a block that is not compiled has a scan, which would carry its state along
+        return self.decoder.body.has_fused_attention and all(block.compilable for block in self.decoder.blocks)
+
+    @property
     def token_tables(self) -> tuple[str, ...]:
         return self.decoder.token_tables
 

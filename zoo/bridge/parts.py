@@ -116,7 +116,7 @@ class Decoder:
             def __torch_dispatch__(mode, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
                 operations.append((op.__name__, meter.layout_of(args), kwargs))
                 if op.__name__ == "attention.default":
-                    q, k, _, window = args
+                    q, k, _, window, *_ = args
                     windowed = window > 0 and window != x.size(1)
                     self.attention_kinds.add(AttentionKind(q.size(2), k.size(2), q.size(3), windowed))
                 return meter.cached_call(op, args, kwargs or {})
@@ -191,7 +191,7 @@ class Decoder:
     def embed(self, w: Weights, tokens: Tensor, notes: Notes) -> Tensor:  # (B, T) -> (B, T, C)
         tensors = {name: w[full_name] for name, full_name in self._embedding_names.items()}
         with kernels.Fp32Lookups():
-            x, _ = self.body.run_until(0, tokens, tensors)
+            x, _ = self.body.run_until(0, tokens, tensors, notes.bounds.positions if notes.bounds else None)
         return x.to(w[self.token_tables[1]].dtype)
 
     def logits(self, w: Weights, x: Tensor) -> Tensor:  # (..., C) -> (..., V)
@@ -238,9 +238,12 @@ class _LayerKind:
 
 def _block(kind: _LayerKind, w: Weights, x: Tensor, notes: Notes) -> Tensor:
     leaves = list(kind.leaves)
-    for place, tensor in zip(kind.places, _tensor_arguments(x.detach(), kind.number) if kind.places else ()):
+    positions = notes.bounds.positions if notes.bounds else None
+    for place, tensor in zip(kind.places, _tensor_arguments(x.detach(), kind.number, positions) if kind.places else ()):
         leaves[place] = tensor
     args, kwargs, constants = pytree.tree_unflatten(leaves, kind.tree)
+    if notes.bounds:  # a layer hands the arguments that it does not know on to its attention
+        kwargs = {**kwargs, "bounds": notes.bounds}
     w = {kernels.attribute_of(name): t for name, t in w.items()} | constants
     call = partial(functional_call, kind.layer, w, (x, *args), kwargs, tie_weights=False)
     if kind.routes:
@@ -252,15 +255,15 @@ def _block(kind: _LayerKind, w: Weights, x: Tensor, notes: Notes) -> Tensor:
 
 
 @torch.library.custom_op("nanomega::layer_arguments", mutates_args=())
-def _tensor_arguments(x: Tensor, kind: int) -> list[Tensor]:
+def _tensor_arguments(x: Tensor, kind: int, positions: Tensor | None) -> list[Tensor]:
     """This is a custom operator, so that the compiler need not trace the body's forward."""
-    leaves, _ = _kinds[kind].flat_arguments(x)
+    leaves, _ = _kinds[kind].flat_arguments(x, positions)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    return [empty.copy_(tensor) for empty, tensor in zip(_empty_arguments(x, kind), tensors)]
+    return [empty.copy_(tensor) for empty, tensor in zip(_empty_arguments(x, kind, positions), tensors)]
 
 
 @_tensor_arguments.register_fake
-def _empty_arguments(x: Tensor, kind: int) -> list[Tensor]:
+def _empty_arguments(x: Tensor, kind: int, positions: Tensor | None) -> list[Tensor]:
     sizes = dict(zip(zip(*_PROBES), x.shape))  # {(2, 3): B, (7, 11): T}
     return [
         x.new_empty([sizes.get(pair, pair[0]) for pair in pairs], dtype=x.dtype if dtype == torch.half else dtype)
