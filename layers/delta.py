@@ -23,7 +23,9 @@ from layers.bounds import CHUNK, Bounds
 def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, bounds: Bounds | None = None) -> Tensor:
     """q and k are (B, T, G, Dk), v and the result (B, T, G·R, Dv), and g and beta (B, T, G·R)."""
     B, T, G, _ = k.shape
-    n_chunks = torch.sym_max(2, (T + CHUNK - 1) // CHUNK)  # the compiler would make a graph for just one
+    n_chunks = (T + CHUNK - 1) // CHUNK
+    if torch.compiler.is_compiling():  # or it would make one more graph for a single chunk
+        n_chunks = torch.sym_max(2, n_chunks)
     dtype = v.dtype
     q, k, v = (_chunks(t, G, n_chunks) for t in (q, k, v))  # (G, 1 or R, N, L, D)
     g, beta = (_chunks(t[..., None], G, n_chunks) for t in (g, beta))  # (G, R, N, L, 1)

@@ -59,7 +59,7 @@ def _in_few_shapes(kernel: Callable[..., list[Tensor]], *inputs: Tensor) -> list
     B, T = inputs[0].shape[:2]
     results: list[Tensor] = []
     for i in range(B):
-        padded = [F.pad(t[i : i + 1], (0, 0) * (t.ndim - 2) + (0, -T % _CUDNN_MULTIPLE)) for t in inputs]
+        padded = [F.pad(t[i], (0, 0) * (t.ndim - 2) + (0, -T % _CUDNN_MULTIPLE))[None] for t in inputs]
         outputs = kernel(*padded)
         results = results or [output.new_empty(B, T, *output.shape[2:]) for output in outputs]
         for result, output in zip(results, outputs):

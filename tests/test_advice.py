@@ -79,7 +79,7 @@ def test_the_plan_names_the_run_and_its_duration_within_80_columns(words, capsys
     train.main([*words, "--dry_run"])
     plan = capsys.readouterr().out
     assert max(map(len, plan.splitlines())) <= 80 and "10,000 steps on fineweb-edu, at a learning rate of" in plan
-    duration = r"time ([\d.]+) (s|minutes) a step, .* in all \(predicted for the H200"
+    duration = r"tokens/s: ([\d.]+) (s|minutes) a step, .* in all \(predicted for the H200"
     number, unit = re.search(duration, " ".join(plan.split())).groups()
     bench.main(["predict", *words, "--json=figures.json"])
     assert float(number) * (60 if unit == "minutes" else 1) == pytest.approx(

@@ -217,7 +217,7 @@ def test_the_check_catches_a_planted_fault(fault, monkeypatch):
     make("mixtral", sliding_window=40)
     attend, summed, logits = kernels.attend, kernels.Groups.summed, Decoder.logits
     planted = {
-        "window": (kernels, "attend", lambda q, k, v, window, sinks: attend(q, k, v, window + 1, sinks)),
+        "window": (kernels, "attend", lambda q, k, v, window, *rest: attend(q, k, v, window + 1, *rest)),
         "experts": (kernels.Groups, "summed", lambda groups, rows: 1.02 * summed(groups, rows)),
         "head": (Decoder, "logits", lambda parts, w, x: 1.01 * logits(parts, w, x)),
     }

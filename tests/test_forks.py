@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -411,5 +412,6 @@ def test_the_self_check_takes_a_block_that_remembers_any_shape_or_takes_a_root()
     for takes in ({}, {"weights": Side()}):
         units = forked(TINY, mlp=mlp).units()
         block = replace(units[1], takes=takes)
-        errors = selfcheck._block(units, block, Device(), Runner(), (2, 300), keep=False, cache=False)
+        sizes = SimpleNamespace(largest_shape=(1, 600) if takes else (2, 300), load=Load(600, 300, packed=bool(takes)))
+        errors = selfcheck._block(units, block, Device(), Runner(), sizes, keep=False, cache=False)
         assert len(errors) > 9 and all(error < 1e-5 for error in errors.values())

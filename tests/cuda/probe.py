@@ -29,7 +29,7 @@ from engine import runner, state
 from engine.activations import SavedActivations
 from engine.device import Device
 from engine.state import Layout
-from layers import delta
+from layers import delta, fla
 from layers.costs import Load
 from layers.measure import unit_costs
 from plan import speed
@@ -38,7 +38,7 @@ from runs.health import Health
 from zoo.bridge import check as bridge_check
 
 MAP_NORESERVE = 0x4000
-SWITCHES = {"--count-bytes", "--dynamo-only"} & set(sys.argv)  # the second leaves Inductor out, to save time
+SWITCHES = {"--count-bytes", "--dynamo-only", "--without-fla"} & set(sys.argv)  # the second leaves Inductor out
 figures = {"steps": [], "kernels": [], "inlined_rotation": False, "masks_in_a_sum": 0}
 inside = {"forward": {}, "backward": {}}
 layer_syncs, graphs = Counter(), Counter()
@@ -196,6 +196,8 @@ def main(output, *words):
             (start, "open_engine", noting_the_plan(start.open_engine)),
         ]:
             stack.enter_context(mock.patch.object(owner, name, stand_in))
+        if "--without-fla" in SWITCHES:
+            stack.enter_context(mock.patch.object(fla, "obstacle", lambda *_: "it is left out"))
         if "--count-bytes" in SWITCHES:  # a cached graph is never scheduled
             stack.enter_context(config.patch(_post_fusion_custom_pass=note_kernels, force_disable_caches=True))
             count_inside(delta._inverse, delta._solve, "forward")

@@ -13,6 +13,7 @@ from helpers import ROOT, TEXT, finish, flags, log, start
 from runs_on_it import SMALL, conversations, faults, fork, only, probe, stand_in, succeed
 
 from data import prepare
+from layers import fla
 
 CARDS = {  # every config for a GPU, and the GB of the card that it names
     "qwen3_5_122b": 141,
@@ -129,10 +130,10 @@ def assert_traffic(figures, forward, backward, documented):
 
 
 @pytest.mark.exhaustive
-def test_the_delta_net_is_charged_for_its_bytes_and_launches():
+def test_our_own_delta_rule_is_charged_for_its_bytes_and_launches():
     """A 27B block at 16k tokens."""
     figures = probe("configure/qwen3_5_27b.py", *stand_in("qwen3_5_27b", num_hidden_layers=1, vocab_size=512),
-        "--gradient_accumulation_steps=1", "--recompute=all", "--count-bytes")  # fmt: skip
+        "--gradient_accumulation_steps=1", "--recompute=all", "--count-bytes", "--without-fla")  # fmt: skip
     forward, backward, _ = map(sum, figures["kernels"])
     forward += figures["in_operators"]["forward"]
     backward += figures["in_operators"]["forward"] + figures["in_operators"]["backward"]
@@ -140,6 +141,35 @@ def test_the_delta_net_is_charged_for_its_bytes_and_launches():
     documented = [17.4e9, 51.2e9] if torch.__version__.startswith("2.11.") else [16.2e9, 50.3e9]
     assert_traffic(figures, forward, backward, documented)
     assert 0 < figures["steps"][1]["launches"] - figures["charged_launches"] < 400  # the large kernels, and the head
+
+
+@pytest.mark.exhaustive
+def test_with_fla_a_packed_delta_block_takes_few_launches():
+    if obstacle := fla.obstacle(128, torch.bfloat16):
+        pytest.skip(obstacle)
+    words = [conversations(scale=8), "--step_tokens=16384", "--recompute=all", "--max_iters=3"]
+    launches = []
+    for layers in (1, 2):
+        figures = probe(
+            "configure/qwen3_5_27b.py", *stand_in("qwen3_5_27b", num_hidden_layers=layers, vocab_size=512), *words
+        )
+        assert not faults(figures)
+        launches.append(figures["steps"][-1]["launches"])
+    print(f"{launches[1] - launches[0]} launches a block; peak {figures['peak'] / figures['planned']:.2f} of the plan")
+    assert launches[1] - launches[0] <= 150
+
+
+@pytest.mark.exhaustive
+def test_without_fla_packed_rows_of_any_length_need_two_graphs():
+    name, changes = ZOO["qwen3_5"]
+    shape = published.stand_in(name, Path("shape"), num_hidden_layers=1, vocab_size=512, **changes)
+    words = flags(block_size=1001, batch_size=8, gradient_accumulation_steps=8, max_iters=12, recompute="all")
+    assert not faults(probe(*shape, *words, conversations(), "--without-fla"))
+
+
+def test_thousands_of_very_short_conversations_stay_within_the_plan():
+    words = ["configure/gpt7b.py", "--n_layer=2", "--vocab_size=512", "--step_tokens=32768", "--compile=False"]
+    assert not faults(probe(*words, conversations(n=8000, scale=0.05)))
 
 
 def test_a_frozen_tensor_costs_no_matmul_and_backward_stops_at_the_lowest_that_trains():
