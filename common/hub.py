@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ Files = dict[str, bytes]
 
 
 def fetch(name: str, files: list[str], commit: str | None = None) -> Path:
-    """Returns the folder `name`, or else a folder with those of `files` that the hub has for that name.
+    """Returns the folder `name`, or else one with those `files` that the hub has for NAME or NAME@REVISION.
 
     The hub's folder is named after its commit. Pass that back for more files, as the model may change in between.
     """
@@ -31,21 +33,41 @@ def fetch(name: str, files: list[str], commit: str | None = None) -> Path:
         if not path.is_dir():
             raise Refusal(f"{name} is a file; name the model's folder")
         return path.resolve()  # a link such as `latest` may move on while the files are read
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(("/latest", "/best")):
+    if name.startswith(("/", ".", "~")) or name.partition("@")[0].count("/") > 1 or name.endswith(("/latest", "/best")):
         raise Refusal(f"there is no folder {name}")
-    name = f"openai-community/{name}" if name in _NANOGPT_NAMES else name
-    from huggingface_hub import errors, snapshot_download, utils
+    repository, _, revision = name.partition("@")
+    repository = f"openai-community/{repository}" if repository in _NANOGPT_NAMES else repository
+    from huggingface_hub import errors
 
     try:
-        revision: dict[str, Any] = {"revision": commit} if commit else {}
-        large = any(file.endswith(".safetensors") for file in files)
-        with contextlib.nullcontext() if large else utils.disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=files, **revision))
+        return _download(repository, ["config.json", "adapter_config.json", *files], commit or revision or None)
     except errors.GatedRepoError:
         raise Refusal(f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`") from None
+    except errors.RevisionNotFoundError:
+        raise Refusal(f"{repository} has no revision {commit or revision}") from None
     except Exception as error:  # the client's errors have no common base
         why = str(error).strip().partition("\n")[0][:200]
         raise Refusal(f"{name} is no folder here, and the hub does not have it or is out of reach ({why})") from None
+
+
+def _download(repository: str, files: list[str], revision: str | None) -> Path:
+    """If the hub does not answer, its cache is taken as it is. Whatever reads a file says so if that is missing."""
+    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache, utils
+
+    try:
+        listed = list_repo_files(repository, revision=revision)
+    except Exception:
+        for file in files:
+            if isinstance(cached := try_to_load_from_cache(repository, file, revision=revision), str):
+                return Path(cached).parent
+        raise
+    if not (present := [file for file in dict.fromkeys(files) if file in listed]):
+        raise Refusal("it has none of a model's or a tokenizer's files")
+    large = any(file.endswith(".safetensors") for file in present)
+    with contextlib.nullcontext() if large else utils.disable_progress_bars(), ThreadPoolExecutor(8) as pool:
+        folder = Path(hf_hub_download(repository, present[0], revision=revision)).parent
+        list(pool.map(partial(hf_hub_download, repository, revision=folder.name), present[1:]))
+    return folder
 
 
 def read_files(folder: Path, names: tuple[str, ...] = TOKENIZER_FILES) -> Files:

@@ -33,7 +33,7 @@ class Settings:
     """usage: python train.py [CONFIG.py ...] [--key=value ...], applied left to right"""
 
     out_dir: str = option("out", "where the log and the checkpoints go", resume="command", topic="The run")
-    init_from: str = option("scratch", "scratch, resume, a Hugging Face name or a model folder", resume="command")
+    init_from: str = option("scratch", "scratch, resume, a folder, or NAME[@REVISION] on the hub", resume="command")
     random_init: bool = option(False, "init_from gives only the architecture", resume="fixed", needs="pretrained")
     dataset: str = option("stdlib", "a name under data/, or a folder; stdlib is Python's own source", resume="data")
     seed: int = option(1337, "for the weights, the data order and dropout", 0)

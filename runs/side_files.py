@@ -21,7 +21,7 @@ def for_checkpoints(source: Source, data: Data | None, loaded: Loaded | None) ->
     del files["config.json"]  # peft's config stands in its place
     base = folder.base
     body = families.text_modules(folder.config)
-    name = base.name if base.commit else str(base.path)
+    name = base.name.partition("@")[0] if base.commit else str(base.path)
     checksum = loaded.base_checksum if loaded else ""
     files |= adapter.files(
         work.lora, work.units, body, name, base.commit, checksum, forks.differences(work.model, base.model)

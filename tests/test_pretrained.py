@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import TEXT, assert_near, flags, log, run
+from helpers import TEXT, assert_near, finish, flags, log, run, start
 from safetensors.torch import load_file, save_file
 
 import sample
@@ -206,18 +207,22 @@ def test_gated_and_unknown_names_and_the_plan_before_any_weights(tokens, monkeyp
     make()
     asked = []
 
-    def download(name, allow_patterns):
-        asked.extend(allow_patterns)
+    def download(name, file, revision):
+        asked.append(file)
         if name == "a/gated":
             raise errors.GatedRepoError.__new__(errors.GatedRepoError)
         if name == "a/unknown":
             raise errors.LocalEntryNotFoundError("404")
-        return "source"
+        if revision == "v9":
+            raise errors.RevisionNotFoundError.__new__(errors.RevisionNotFoundError)
+        return f"source/{file}"
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: os.listdir("source"))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     for name, message in (
         ("a/gated", "a/gated is gated"),
         ("a/unknown", "a/unknown is no folder"),
+        ("a/large@v9", "a/large has no revision v9"),
         ("a/large", "not fit"),
     ):
         with pytest.raises(Refusal, match=message):
@@ -228,15 +233,30 @@ def test_gated_and_unknown_names_and_the_plan_before_any_weights(tokens, monkeyp
 def test_the_config_and_the_weights_come_from_one_commit(tokens, monkeypatch):
     theirs, commits = make(), ["first", "second"]
 
-    def download(name, allow_patterns, revision=None):
+    def download(name, file, revision):
         (folder := Path(revision or commits.pop(0))).mkdir(exist_ok=True)  # main moves on after every look at it
-        for file in (name for name in allow_patterns if Path("source", name).exists()):
-            shutil.copy(Path("source", file), folder)
-        return folder
+        return shutil.copy(Path("source", file), folder)
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: os.listdir("source"))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert_same_logits("a/model", theirs)
     assert Path("first/model.safetensors").exists() and not Path("second").exists()
+    run(tokens, init_from="a/model@refs-7", lora_rank=2, max_iters=1)
+    config = json.loads(Path("out/latest/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("a/model", "refs-7")
+
+
+@pytest.mark.slow
+def test_a_cached_model_opens_with_no_network_and_without_its_side_files(tokens):
+    make()
+    cached = Path("cache/models--a--model")
+    shutil.copytree("source", cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40)
+    env = os.environ | {"HF_HUB_CACHE": "cache", "HF_HUB_OFFLINE": "1"}
+    words = flags(init_from="a/model", dataset=tokens, block_size=16, eval_only=True)
+    code, out, err = finish(start("train.py", *words, env=env))
+    assert code == 0 and "validation loss" in out, err
 
 
 @pytest.mark.slow
