@@ -88,7 +88,7 @@ def loop(run: Run, report: Report, saver: Saver) -> None:
 def main(argv: list[str]) -> None:
     with forgiving_output():
         with open_run(*read(argv)) as run, contextlib.ExitStack() as stack:
-            if run is None:  # a dry run
+            if run is None:  # a dry run, or a merge
                 return
             report = stack.enter_context(contextlib.closing(Report(run)))
             if run.settings.eval_only:

@@ -1,20 +1,17 @@
 """Reads and writes an adapter's folder as peft has it: a config that names the base model, and one file of tensors."""
 
+import contextlib
 import math
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from checkpoint import tensors
-from checkpoint.tensors import Computed, Readable, Tensors, as_float32
+from checkpoint.tensors import Tensors
 from common import fingerprint, hub
 from common.errors import Refusal
-from layers.architecture import Model
 from layers.lora import A, B, LoRA, is_expert_stack
 from layers.unit import Unit
 from zoo.names import TensorNames
@@ -22,9 +19,12 @@ from zoo.names import TensorNames
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "adapter_base.json"  # nanomega's own: a checksum of the base, which a folder has no revision to vouch for
 _PEFT_PREFIX = "base_model.model."
-_READ = ("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "lora_dropout", "target_parameters")
+_READ = (
+    *("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "lora_dropout", "target_parameters"),
+    *("rank_pattern", "alpha_pattern", "ensure_weight_tying", "peft_version"),
+)
 _WITHOUT_EFFECT = (  # these keys change nothing here, where the tensors' names say what is adapted
-    *("task_type", "inference_mode", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
+    *("task_type", "inference_mode", "auto_mapping", "megatron_core", "qalora_group_size", "modules_to_save"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "runtime_config", "fan_in_fan_out"),
 )
 _USUAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian"), "peft_type": ("LORA",)}
@@ -38,20 +38,16 @@ class Adapter:
     base_fingerprint: str | None
     rank: int
     alpha: float
-    dropout: float
-    stored: Tensors  # under the units' full names, once it is fitted to its model
+    stored: Tensors  # under the units' full names, once checkpoint/fitting.py has fitted it to its model
+    sizes: dict[str, tuple[int, float]]  # each adapted module's rank and alpha
+    peft: dict[str, Any]  # all that CONFIG holds
     fields: dict[str, Any]  # what a fork's model has beyond its base's
 
     @property
     def config(self) -> LoRA:
-        modules = {name.removesuffix(A).removesuffix(B) for name in self.stored}
-        return LoRA(self.rank, self.alpha, tuple(sorted(modules)))
-
-    def fitted_to(self, model: Model) -> "Adapter":
-        """In a model that also sees, peft's names have more before the layers than a hand-written family's units."""
-        prefix = model.units()[1].prefix.rpartition("layers.")[0] or "model."
-        wrapped = re.compile(r"^(?:model\.|language_model\.)+(?=layers\.)")
-        return replace(self, stored={wrapped.sub(prefix, name): tensor for name, tensor in self.stored.items()})
+        saved = sorted(name for name in self.stored if not name.endswith((A, B)))
+        others = [(module, *sizes) for module, sizes in self.sizes.items() if sizes != (self.rank, self.alpha)]
+        return LoRA(self.rank, self.alpha, tuple(sorted(self.sizes)), tuple(saved), tuple(others))
 
     def way_to_base(self, name: str) -> str:
         return (
@@ -66,26 +62,43 @@ def read(folder: Path, name: str) -> Adapter:
         harmless = value in _USUAL[key] if key in _USUAL else key in (*_READ, *_WITHOUT_EFFECT)
         if value and not harmless:
             raise Refusal(f"{name}/{CONFIG}: {key}={value!r} is not implemented")
-    rank, alpha, base = (config.get(key) for key in ("r", "lora_alpha", "base_model_name_or_path"))
-    if not (type(rank) is int and rank > 0 and isinstance(alpha, (int, float)) and base and isinstance(base, str)):
-        raise Refusal(f"{name}/{CONFIG} must give r, lora_alpha and base_model_name_or_path")
+    base = config.get("base_model_name_or_path")
+    if not (base and isinstance(base, str)):
+        raise Refusal(f"{name}/{CONFIG} must give base_model_name_or_path")
     stored: Tensors = {}
     for in_file, tensor in tensors.index(folder / WEIGHTS).items():
-        if not in_file.endswith((A, B)):
-            raise Refusal(f"{name} has the tensor {in_file}; only adapters on the blocks' matrices are implemented")
         stored[_from_peft(in_file.removeprefix(_PEFT_PREFIX), config.get("target_parameters") or [], name)] = tensor
+    modules = sorted({tensor.removesuffix(A).removesuffix(B) for tensor in stored if tensor.endswith((A, B))})
     own = hub.read_json(folder / BASE) if (folder / BASE).exists() else {}
+    rank, alpha = _sizes(config, "", name)
     return Adapter(
         base=base,
         revision=config.get("revision"),
         base_checksum=own.get("checksum"),
         base_fingerprint=own.get("fingerprint"),
         rank=rank,
-        alpha=alpha * math.sqrt(rank) if config.get("use_rslora") else float(alpha),  # rsLoRA divides by the root
-        dropout=config.get("lora_dropout") or 0,
+        alpha=alpha,
         stored=stored,
+        sizes={module: _sizes(config, module, name) for module in modules},
+        peft=config,
         fields=own.get("fields", {}),
     )
+
+
+def _sizes(config: dict[str, Any], module: str, name: str) -> tuple[int, float]:
+    """Returns a module's rank and alpha. The first pattern counts that matches the end of its name."""
+
+    def value(key: str, patterns_key: str) -> Any:
+        patterns = (config.get(patterns_key) or {}).items() if module else ()
+        names = (module, f"{module}.weight")
+        matching = (n for pattern, n in patterns for each in names if re.fullmatch(rf"(.*\.)?({pattern})", each))
+        return next(matching, config.get(key))
+
+    with contextlib.suppress(AttributeError, re.error):
+        rank, alpha = value("r", "rank_pattern"), value("lora_alpha", "alpha_pattern")
+        if type(rank) is int and rank > 0 and isinstance(alpha, (int, float)):
+            return rank, alpha * math.sqrt(rank) if config.get("use_rslora") else float(alpha)  # it divides by the root
+    raise Refusal(f"{name}/{CONFIG} must give numbers for r and lora_alpha, and in any rank_pattern and alpha_pattern")
 
 
 # peft wraps the experts' module once for each adapted stack, with down_proj outermost, and names no stack:
@@ -96,7 +109,7 @@ def read(folder: Path, name: str) -> Adapter:
 def _from_peft(tensor: str, target_parameters: list[str], where: str) -> str:
     wrapped, _, ending = tensor.partition(".lora_")
     module = wrapped.replace(".base_layer", "")
-    if not module.endswith(".experts"):
+    if not (ending and module.endswith(".experts")):
         return tensor
     candidates = dict.fromkeys(f"{module}.{target.rpartition('.')[2]}" for target in target_parameters)
     endings = tuple("." + re.sub(r"^.*\b(?=layers\.)", "", target) for target in target_parameters)
@@ -117,22 +130,26 @@ def _to_peft(tensor: str, others: Collection[str]) -> str:
     return f"{module}.base_layer.lora_{ending}" if is_inner else f"{module}.lora_{ending}"
 
 
-def _adapters(units: list[Unit], body: str) -> dict[str, str]:
-    """Maps each adapter tensor's full name to that in transformers, where `body` stands in place of "model."."""
-    names = [name for unit in units for name in unit.full_shapes if name.endswith((A, B))]
-    return {name: re.sub(r"^model\.", body, name) for name in names}
+def _in_transformers(name: str, body: str) -> str:
+    return re.sub(r"^model\.", body, name)
 
 
 def tensor_names(units: list[Unit], body: str) -> TensorNames:
-    adapters = _adapters(units, body)
-    everything = set(adapters.values())
-    return TensorNames({name: [_PEFT_PREFIX + _to_peft(renamed, everything)] for name, renamed in adapters.items()})
+    """In transformers' names, `body` stands in place of "model."."""
+    trained = [unit.prefix + name for unit in units for name in unit.trained]
+    renamed = {name: _in_transformers(name, body) for name in trained}
+    everything = set(renamed.values())
+    return TensorNames({name: [_PEFT_PREFIX + _to_peft(renamed[name], everything)] for name in trained})
 
 
 def files(
     lora: LoRA, units: list[Unit], body: str, base: str, revision: str | None, checksum: str, fields: dict[str, Any]
 ) -> hub.Files:
-    modules = [name.removesuffix(A) for name in _adapters(units, body).values() if name.endswith(A)]
+    trained = [_in_transformers(unit.prefix + name, body) for unit in units for name in unit.trained]
+    modules = [name.removesuffix(A) for name in trained if name.endswith(A)]
+    # Stacks and routers are no linear modules in transformers, so peft adapts their parameters.
+    parameters = {module: module for module in modules if is_expert_stack(module)}
+    parameters |= {module: f"{module}.weight" for module in modules if module.endswith((".gate", ".router"))}
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -142,10 +159,18 @@ def files(
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": [module for module in modules if not is_expert_stack(module)],
+        "target_modules": [module for module in modules if module not in parameters],
     }
-    if stacks := [module for module in modules if is_expert_stack(module)]:
-        config["target_parameters"] = stacks
+    if parameters:
+        config["target_parameters"] = list(parameters.values())
+    for module, rank, alpha in lora.other_sizes:
+        pattern = re.escape(_in_transformers(module, body)) + r"(\.weight)?"
+        config.setdefault("rank_pattern", {})[pattern] = rank
+        config.setdefault("alpha_pattern", {})[pattern] = alpha
+    if saved := sorted({name.rpartition(".")[0] for name in trained if not name.endswith((A, B))}):
+        config["modules_to_save"] = saved
+    if units[0].name == units[-1].name and any(len(shape) == 2 for shape in units[0].trained.values()):
+        config |= {"modules_to_save": [*saved, "lm_head"], "ensure_weight_tying": True}
     own = {
         "checksum": checksum,
         "fingerprint": None if revision else fingerprint.of_model(Path(base)),
@@ -165,31 +190,3 @@ def find_base(adapter: Adapter, folder: Path) -> str:
             if found and (found == wanted or not wanted):  # loading has the last word, with the checksum
                 return str(candidate)
     return adapter.base
-
-
-def differences(adapter: Adapter, units: list[Unit]) -> Tensors:
-    """Returns what the adapter adds to each matrix or stack of experts, by that tensor's full name."""
-    found: Tensors = {}
-    for unit in units:
-        for name, shape in unit.shapes.items():
-            module = unit.prefix + name.removesuffix(".weight")
-            if module + A in adapter.stored:
-                a, b = adapter.stored[module + A], adapter.stored[module + B]
-                scale = adapter.alpha / adapter.rank
-                found[unit.prefix + name] = _difference(a, b, scale, shape, unit.is_transposed(name))
-    return found
-
-
-def _difference(a: Readable, b: Readable, scale: float, shape: tuple[int, ...], transposed: bool) -> Computed:
-    n_experts = shape[0] if len(shape) == 3 else 1
-
-    @cache
-    def whole(tensor: Any) -> np.ndarray:
-        return as_float32(tensor.read(0, math.prod(tensor.shape)), tensor.dtype)
-
-    def rows(expert: int, first: int, end: int) -> np.ndarray:
-        up = whole(b).reshape(b.shape[0], -1, n_experts)[:, :, expert] * np.float32(scale)  # (out, rank)
-        down = whole(a).reshape(n_experts, -1, a.shape[1])[expert]  # (rank, in)
-        return down.T[first:end] @ up.T if transposed else up[first:end] @ down
-
-    return Computed(a.path, shape, rows)

@@ -5,9 +5,10 @@ import os
 import weakref
 from pathlib import Path
 
-from checkpoint.tensors import Stored, Tensors, blocks
+from checkpoint.tensors import Stored, Tensors, blocks, nbytes
 
 FILE = "model-carried.safetensors"
+_SHARD_BYTES = 5 * 10**9
 
 
 class OpenFiles:
@@ -22,6 +23,16 @@ class OpenFiles:
             weakref.finalize(self, os.close, fd)
             self._paths[tensor.path] = Path(f"/proc/self/fd/{fd}")
         return tensor._replace(path=self._paths[tensor.path])
+
+
+def by_file(carried: Tensors, sharded: bool) -> dict[str, Tensors]:
+    files: dict[str, Tensors] = {}
+    before = 0
+    for name, tensor in carried.items():
+        shard = before // _SHARD_BYTES + 1 if sharded else 0
+        files.setdefault(f"model-{shard:05}.safetensors" if shard else FILE, {})[name] = tensor
+        before += nbytes(tensor.dtype, tensor.shape)
+    return files
 
 
 def append(carried: Tensors, path: Path) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from checkpoint import checksums, tensors
+from checkpoint import checksums, merge, tensors
 from checkpoint.tensors import Tensors, as_float32, dtype_of
 from common import host
 from common.errors import Refusal
@@ -56,11 +56,14 @@ def fill(states: States, stored: Tensors, moments: bool, trusted: Container[str]
         n = len(to.weight)
         if state.unit.packed:
             return copy_packed(name, offset, to.weight)
+        if name not in stored:  # it is new
+            return
         dtype = stored[name].dtype
         has_low_half = f"{name}.lo" in stored
-        if f"{name}.difference" in stored:
-            difference = read(f"{name}.difference", offset, n).view(np.float32)
-            to.write(torch.from_numpy(as_float32(read(name, offset, n), dtype) + difference))
+        if name + merge.DIFFERENCE in stored:
+            difference = read(name + merge.DIFFERENCE, offset, n).view(np.float32)
+            values = as_float32(read(name, offset, n), dtype)
+            to.write(torch.from_numpy(merge.add(values, difference, dtype_of(to.weight), name, offset)))
         elif dtype == dtype_of(to.weight):
             read(name, offset, n, to.weight)
             if has_low_half and to.lo is not None:

@@ -16,7 +16,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from checkpoint import adapter, holds, quantised, tensors
+from checkpoint import adapter, fitting, holds, quantised, tensors
 from checkpoint.adapter import Adapter
 from common import fingerprint, hub
 from common.errors import Refusal
@@ -69,11 +69,21 @@ class Folder:
     def names(self) -> TensorNames:
         return families.family_of(self.config).tensor_names(self.model, self.config, self.stored_names)
 
+    @cached_property
+    def local_tensors(self) -> dict[str, tensors.Stored]:
+        """Those of the full weights that need no download."""
+        stored: dict[str, tensors.Stored] = {}
+        with contextlib.suppress(Refusal):  # loading names a damaged file, if it is one of the model's
+            for path in self.path.glob("model*.safetensors"):
+                stored |= tensors.index(path)
+        return stored
+
     def packings(self, guess: bool = False) -> Packings:
         """Returns the tensors that are published in MXFP4 or FP8. Without their names, the config allows a `guess`."""
         if not self.quantisation or not (self.stored_names or guess):
             return frozenset()
-        return quantised.packings(self.model.units(), self.quantisation, self.names, self.stored_names)
+        stored = dict.fromkeys(self.stored_names) | self.base.local_tensors if self.stored_names else {}
+        return quantised.packings(self.model.units(), self.quantisation, self.names, stored)
 
     def text_only(self) -> "Folder":
         """A run that reads no weights has no vision tower to carry."""
@@ -101,10 +111,7 @@ class Folder:
     def carried_bytes(self, frozen: Collection[str], itemsize: int) -> int:
         """Returns what a checkpoint will hold beyond `itemsize` for each parameter."""
         base = self.base
-        stored: dict[str, tensors.Stored] = {}
-        with contextlib.suppress(Refusal):  # loading names a damaged file, if it is one of the model's
-            for path in base.path.glob("model*.safetensors"):
-                stored |= tensors.index(path)
+        stored = base.local_tensors
         if not stored and base.names.own_prefixes != ("",) and (base.path / INDEX).exists():  # it is not downloaded yet
             total = hub.read_json(base.path / INDEX).get("metadata", {}).get("total_size", 0)
             return max(0, int(total) - (1 if base.quantisation else 2) * count_parameters(base.model.units()))
@@ -136,7 +143,12 @@ def open_folder(name: str, commit: str | None = None, reading: contextlib.ExitSt
     files = hub.read_files(path, SIDE_FILES)
     state = _read_state(name, path)
     stored_names = _stored_names(path)
-    if stored_names or not (path / adapter.CONFIG).exists():
+    if stored_names and (path / adapter.CONFIG).exists():
+        raise Refusal(
+            f"{name} holds both full weights and an adapter, which may be merged into them already. Make a folder of "
+            f"just the weights, or of just {adapter.CONFIG} and {adapter.WEIGHTS}"
+        )
+    if not (path / adapter.CONFIG).exists():
         config = hub.read_json(path / "config.json")
         model = families.read_config(config, f"{name}/config.json", stored_names)
         return Folder(name, path, commit, files, config, model, state, stored_names)
@@ -151,7 +163,8 @@ def open_folder(name: str, commit: str | None = None, reading: contextlib.ExitSt
     model = forks.restore(base.model, lora.fields)
     inherited = {file: data for file, data in base.files.items() if file not in hub.TOKENIZER_FILES}
     files = inherited | (hub.read_files(path) or hub.read_files(base.path)) | files
-    return Folder(name, path, commit, files, base.config, model, state, base.stored_names, lora.fitted_to(model), base)
+    lora = fitting.fitted(lora, model, base.config, name)
+    return Folder(name, path, commit, files, base.config, model, state, base.stored_names, lora, base)
 
 
 def _read_state(name: str, path: Path) -> dict[str, Any] | None:

@@ -1,26 +1,27 @@
 """Loads a folder into the host state: finds each unit's tensors in its files, and checks what was read."""
 
+import math
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from checkpoint import adapter, carried, fill, quantised, tensors
+from checkpoint import carried, fill, merge, quantised, tensors
 from checkpoint.folder import INDEX, SINGLE_FILE, Folder, with_files
+from checkpoint.outdir import manifest_of
 from checkpoint.save import SaveAs
 from checkpoint.tensors import Joined, Readable, Stored, Tensors, dtype_of
 from common import fingerprint, hub
 from common.errors import Refusal, warn
 from engine.ranks import Ranks
 from engine.state import States
-from layers.architecture import RunOptions
-from layers.lora import A, B
+from layers.lora import A
 from layers.quantised import CODES, SCALES
 from layers.unit import Unit
 from zoo.names import TensorNames
 
-_FLOATS = ("F32", "BF16", "F16")
 _OF_PACKED = "packed-"  # begins a base's checksum that is over codes and scales, and not over decoded values
 
 
@@ -61,43 +62,58 @@ def _load(folder: Folder, states: States, ranks: Ranks, optimizer: bool, low_hal
     expected = (folder.state or {}).get("checksums", {})
 
     def read() -> Any:
-        stored, save_as = _full_weights(folder.base, states)
-        if folder.adapter:
-            stored, save_as = _with_adapter(folder, folder.adapter, states, stored, save_as)
+        rounded = [state.unit for state in states.values() if dtype_of(state.weight) == "BF16" and not state.train]
+        base, save_as = base_weights(folder, {name for unit in rounded for name in unit.full_shapes})
+        stored = dict(base)
+        for state in states.values():
+            for name, packing in state.unit.packed.items():
+                if math.prod(packing.tiles) != math.prod(base[state.unit.prefix + name + SCALES].shape):
+                    raise Refusal(f"the scales in {folder.base.name} contradict its config; run again to plan by them")
+        if folder.adapter and _has_adapters(states):
+            stored |= folder.adapter.stored
+        elif folder.adapter:
+            stored |= merge.changes(folder.adapter, folder.model.units())
+            merged = [name for name in base if name + merge.DIFFERENCE in stored]  # even if they are frozen
+            pieces = {piece for name in merged for piece in save_as.names.in_files.get(name, [name])}
+            save_as = save_as._replace(carried={name: t for name, t in save_as.carried.items() if name not in pieces})
         if optimizer:
             stored |= _optimizer_state(folder, states, stored)
         elif low_halves and folder.state:
             stored |= _low_halves(folder, stored)
-        present = {name: state for name, state in states.items() if state.unit.full_shapes.keys() <= stored.keys()}
         # What has a checksum was finite when it was saved.
-        return stored, save_as, fill.fill(present, stored, optimizer, trusted=expected if optimizer else ())
+        return base, stored, save_as, fill.fill(states, stored, optimizer, trusted=expected if optimizer else ())
 
-    stored, save_as, tally = ranks.together(read)
+    base, stored, save_as, tally = ranks.together(read)
     found = tally.totals(ranks)
     if optimizer and carried.FILE in expected:
         found[carried.FILE] = carried.checksum(folder.path / carried.FILE)
-    if folder.adapter and (wanted := folder.adapter.base_checksum):
-        actual = _base_checksum(folder, stored, found, packed=wanted.startswith(_OF_PACKED))
-        if actual != wanted:  # an adapter means nothing on other weights than it was trained with
-            raise Refusal(
-                f"{folder.base.name}, the base of the adapter {folder.name}, has changed: its checksum is "
-                f"{actual}, not {wanted}. {folder.adapter.way_to_base(folder.name)}"
-            )
-    checksum = _base_checksum(folder, stored, found, packed=any(state.unit.packed for state in states.values()))
+    of_base = {name: found[name] for name in found.keys() & base.keys() if stored[name] is base[name]}
+    check_base(folder, base, of_base)
+    checksum = _base_checksum(folder, base, of_base, packed=any(state.unit.packed for state in states.values()))
     wrong = [name for name in found.keys() & expected.keys() if found[name] != expected[name]]
     changed = {stored[name].path if name in stored else folder.path / name for name in wrong}
     return Loaded(stored, save_as, checksum), sorted(changed)
 
 
+def check_base(folder: Folder, base: Tensors, found: dict[str, str]) -> None:
+    """An adapter means nothing on other weights than it was trained with. `found` has the checksums known so far."""
+    if folder.adapter and (wanted := folder.adapter.base_checksum):
+        actual = _base_checksum(folder, base, found, packed=wanted.startswith(_OF_PACKED))
+        if actual != wanted:
+            raise Refusal(
+                f"{folder.base.name}, the base of the adapter {folder.name}, has changed: its checksum is "
+                f"{actual}, not {wanted}. {folder.adapter.way_to_base(folder.name)}"
+            )
+
+
 def _base_checksum(folder: Folder, stored: Tensors, found: dict[str, str], packed: bool) -> str:
-    """Takes quantised tensors as `packed` or as decoded. What was loaded in the other form is read once more."""
+    """Takes quantised tensors as `packed` or as decoded. What has not been read in that form is read now."""
     names = {name for unit in folder.model.units() for name in unit.full_shapes}
-    quantised_names = {name for name in names if name + CODES in stored}
     if packed:
-        names -= quantised_names
-        quantised_names = {name + suffix for name in quantised_names for suffix in (CODES, SCALES)}
-    found = found | fill.checksums_of(stored, quantised_names - found.keys())
-    record = {name: found.get(name) for name in names | quantised_names} | {"config": folder.config}
+        quantised_names = {name for name in names if name + CODES in stored}
+        names = names - quantised_names | {name + suffix for name in quantised_names for suffix in (CODES, SCALES)}
+    found |= fill.checksums_of(stored, names - found.keys())
+    record = {name: found[name] for name in names} | {"config": folder.config}
     return (_OF_PACKED if packed else "") + fingerprint.of_record(record)
 
 
@@ -126,35 +142,17 @@ def _low_halves(folder: Folder, weights: Tensors) -> Tensors:
     return {name: tensor for name, tensor in stored.items() if wanted.get(name) == tensor.shape}
 
 
-def _with_adapter(
-    folder: Folder, lora: adapter.Adapter, states: States, stored: Tensors, save_as: SaveAs
-) -> tuple[Tensors, SaveAs]:
-    """Adds the adapter's tensors, or if `states` have no place for them, what they add to the base's matrices."""
-    adapted = folder.model.units(RunOptions(lora=lora.config))
-    shapes = {name: shape for unit in adapted for name, shape in unit.full_shapes.items() if name.endswith((A, B))}
-    if strays := sorted(lora.stored.keys() - shapes.keys()):
-        raise Refusal(f"the adapter {folder.name} has {strays[0]}, for which its base has no place")
-    for name, shape in shapes.items():
-        tensors.expect(lora.stored, folder.name, name, shape, _FLOATS)
-    if _has_adapters(states):
-        return stored | lora.stored, save_as
-    differences = adapter.differences(lora, folder.model.units())
-    merged = {piece for name in differences for piece in save_as.names.in_files.get(name, [name])}
-    unchanged = {name: tensor for name, tensor in save_as.carried.items() if name not in merged}  # even if frozen
-    stored = stored | {f"{name}.difference": difference for name, difference in differences.items()}
-    return stored, save_as._replace(carried=unchanged)
-
-
-def _full_weights(folder: Folder, states: States) -> tuple[Tensors, SaveAs]:
-    in_files = _all_tensors(folder)
+def base_weights(opened: Folder, rounded: Container[str] = ()) -> tuple[Tensors, SaveAs]:
+    """Finds the full weights, without any adapter. `rounded` names the frozen tensors that are held in bfloat16."""
+    folder = opened.base
+    in_files = all_tensors(folder)
     names = replace(folder, stored_names=in_files).names  # the files have the last word over their index
-    units = [_without_adapters(state.unit) for state in states.values()]
+    units = list({unit.name: unit for unit in opened.model.units()}.values())
 
     # Checkpoints copy these from the source: what is no part of the model, and what bfloat16 would round though frozen.
     copied = {name for name in in_files if names.is_carried(name)}
-    for state, unit in zip(states.values(), units):
-        rounded = unit.frozen if dtype_of(state.weight) == "BF16" and not state.train else ()
-        for name in unit.buffers.union(rounded):
+    for unit in units:
+        for name in (name for name in unit.shapes if name in unit.buffers or unit.prefix + name in rounded):
             pieces = names.of(unit, name).keys() & in_files.keys()
             copied |= {piece for piece in pieces if name in unit.buffers or in_files[piece].dtype in ("F32", "F16")}
     open_files = carried.OpenFiles()
@@ -165,14 +163,17 @@ def _full_weights(folder: Folder, states: States) -> tuple[Tensors, SaveAs]:
     except Refusal as error:
         raise Refusal(f"{folder.name}: {error}") from None
     kept = {name: tensor for name, tensor in decoded.items() if name in copied or names.is_carried(name)}
+    is_ours = (
+        (folder.path / carried.FILE).exists()
+        or manifest_of(folder.path)
+        or (opened.adapter and opened.adapter.base_checksum)
+    )
+    if (unused := sorted(names.unused & kept.keys())) and not is_ours:  # what was trained here has gone without it
+        raise Refusal(f"{folder.name} has the tensor {unused[0]}, which its layer has no use for; is its config right?")
     weights = _take_all(folder, {name: t for name, t in decoded.items() if not names.is_carried(name)}, units, names)
     if folder.quantisation:
         weights |= quantised.codes_and_scales(published, units, folder.quantisation, names)
     return weights, SaveAs(names, kept, open_files)
-
-
-def _without_adapters(unit: Unit) -> Unit:
-    return replace(unit, shapes={name: shape for name, shape in unit.shapes.items() if not name.endswith((A, B))})
 
 
 def _take_all(folder: Folder, left: Tensors, units: list[Unit], names: TensorNames) -> Tensors:
@@ -187,7 +188,7 @@ def _take_all(folder: Folder, left: Tensors, units: list[Unit], names: TensorNam
         for name, shape in unit.shapes.items():
             pieces: list[Readable] = []
             for piece, piece_shape in names.of(unit, name).items():
-                tensors.expect(left, folder.name, piece, piece_shape, (pieces[0].dtype,) if pieces else _FLOATS)
+                tensors.expect(left, folder.name, piece, piece_shape, (pieces[0].dtype,) if pieces else tensors.FLOATS)
                 pieces.append(left.pop(piece))
             found[unit.prefix + name] = pieces[0] if pieces[0].shape == shape else Joined(pieces, shape)
     for name in sorted(left):
@@ -196,7 +197,7 @@ def _take_all(folder: Folder, left: Tensors, units: list[Unit], names: TensorNam
     return found
 
 
-def _all_tensors(folder: Folder) -> dict[str, Stored]:
+def all_tensors(folder: Folder) -> dict[str, Stored]:
     """Downloads the weights if need be, and lists them under the files' names."""
     files = [SINGLE_FILE]
     if (folder.path / INDEX).exists() and not (folder.path / SINGLE_FILE).exists():

@@ -148,8 +148,8 @@ class OutDir:
         self._ranks.together(claim, everyone=False)
         self.path = self._ranks.agree(self.path)[0]
 
-    def check_room(self, needed: int) -> None:
-        """Checks that checkpoints can be saved here."""
+    def check_room(self, needed: int, in_place: bool = True) -> None:
+        """Checks that checkpoints can be saved here. With `in_place`, those that are here count towards `needed`."""
         for link in (self.path / name for name in _LINKS):
             if link.exists() and not link.is_symlink() and not manifest_of(link):
                 raise Refusal(f"{link} is in the way of the link to the checkpoint; move it, or choose another out_dir")
@@ -161,7 +161,7 @@ class OutDir:
                 "choose one on another file system, or --save=False"
             ) from None
         used = sum(_size(folder / "optimizer" if holds.notes(folder) else folder) for folder in self._folders())
-        free = shutil.disk_usage(host.existing(self.path)).free + used
+        free = shutil.disk_usage(host.existing(self.path)).free + (used if in_place else 0)
         if free < needed:
             raise Refusal(
                 f"too little disk in {self.path}: checkpoints need {gb(needed)}, and {gb(free)} is free; choose "
@@ -239,8 +239,7 @@ class OutDir:
         finally:
             if ranks.rank == 0 and folder.exists() and not _is_whole(folder):
                 _remove(folder, manifest)
-        written = save.saved_states(states, save_as).values()
-        size = gb(sum(12 * state.layout.size if optimizer and state.train else state.nbytes for state in written))
+        size = gb(_size(folder))
         seconds = time.perf_counter() - started
         kept = self._kept_bases() if ranks.rank == 0 else ""
         verb = "set aside the weights of" if links == ["diverged"] else "saved"

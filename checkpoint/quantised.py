@@ -1,8 +1,9 @@
 """Finds the MXFP4 and FP8 tensors in a model's files, to be read as they are or decoded to fp32 a block at a time."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,45 +16,65 @@ from layers.unit import Unit
 from zoo.configs import Config
 from zoo.names import TensorNames
 
-_SUFFIXES = {"mxfp4": ("_blocks", "_scales"), "fp8": ("", "_scale_inv")}  # of the codes' and the scales' names
+_SCALE_NAMES = ("weight_scale_inv", "scale", "qscale_weight", "weight_scale")  # in place of an FP8 tensor's "weight"
+_INFERENCE_SCALES = ("activation_scale", "qscale_act", "input_scale")  # these serve only to compute in FP8
 _SCALE_DTYPES = ("F32", "BF16", "F16", "U8", "F8_E8M0")
 
 
-def packings(units: list[Unit], config: Config, names: TensorNames, stored: Collection[str] = ()) -> Packings:
-    """`config` is the quantization_config, which alone decides if the files' names are not known."""
-    method = config["quant_method"]
+def in_files(name: str, config: Config, stored: Collection[str]) -> list[str]:
+    """Lists the names of a tensor's codes, its scales and any other parts, or nothing if it is not quantised."""
+    if config["quant_method"] == "mxfp4":
+        return [f"{name}_blocks", f"{name}_scales"] if f"{name}_blocks" in stored else []
+    module = name.removesuffix("weight")
+    scales = [module + ending for ending in _SCALE_NAMES] if name.endswith(".weight") else [f"{name}_scale_inv"]
+    others = [f"{name}_activation_scale", *(module + ending for ending in _INFERENCE_SCALES)]
+    found = [scale for scale in scales if scale in stored][:1]
+    return [name, *found, *(other for other in others if other in stored)] if found else []
+
+
+def packings(units: list[Unit], config: Config, names: TensorNames, stored: Mapping[str, Any] = {}) -> Packings:
+    """`stored` has the files' tensors, or None for those still to download. Without it, `config` decides."""
     left_out = [f"{module}.*" for module in config.get("modules_to_not_convert") or ()]
     found = {}
     for unit in units:
-        usual = expert_stacks(unit) + [f"{name}.weight" for name in projections(unit) if method == "fp8"]
+        usual = expert_stacks(unit) + [
+            f"{name}.weight" for name in projections(unit) if config["quant_method"] == "fp8"
+        ]
         for name, shape in unit.shapes.items():
             pieces = names.of(unit, name)
             first, piece_shape = next(iter(pieces.items()))
             if stored:
-                is_packed = len(shape) > 1 and all(piece + _SUFFIXES[method][1] in stored for piece in pieces)
+                is_packed = len(shape) > 1 and all(in_files(piece, config, stored) for piece in pieces)
+                is_packed &= getattr(stored.get(first), "dtype", "F8_E4M3") == "F8_E4M3"
             else:
                 is_packed = name in usual and not any(fnmatchcase(first, pattern) for pattern in left_out)
             if is_packed:
-                found[unit.prefix + name] = _packing(config, math.prod(shape), *piece_shape[-2:])
+                scales = stored.get(in_files(first, config, stored)[1]) if stored else None
+                found[unit.prefix + name] = _packing(config, math.prod(shape), piece_shape[-2:], scales)
     return frozenset(found.items())
 
 
-def _packing(config: Config, size: int, height: int, width: int) -> Packing:
+def _packing(config: Config, size: int, matrix: tuple[int, ...], scales: Readable | None) -> Packing:
+    height, width = matrix
     n = size // (height * width)
     if config["quant_method"] == "mxfp4":
         return Packing("mxfp4", (n, width, height), (1, 32), transposed=True)
-    tall, wide = config.get("weight_block_size") or (height, width)
-    return Packing("fp8", (n, height, width), (tall, wide))
+    tall, wide = config.get("weight_block_size", (128, 128)) or matrix
+    packing = Packing("fp8", (n, height, width), (tall, wide))
+    rows, columns = scales.shape[-2:] if scales and len(scales.shape) > 1 else (1, 1)
+    if scales and (rows, columns) != packing.tiles[1:] and not (height % rows or width % columns):
+        return packing._replace(tile=(height // rows, width // columns))
+    return packing
 
 
 def codes_and_scales(stored: Tensors, units: list[Unit], config: Config, names: TensorNames) -> Tensors:
     """Returns NAME.codes and NAME.scales under the units' full names. `decoded` has checked their shapes."""
     found: Tensors = {}
     for name, _ in packings(units, config, names, stored):
-        for suffix, in_files in zip((CODES, SCALES), _SUFFIXES[config["quant_method"]]):
-            pieces = [stored[piece + in_files] for piece in names.in_files.get(name, [name])]
-            if len({piece.dtype for piece in pieces}) > 1:
-                raise Refusal(f"the experts' {name}{in_files} differ in dtype")
+        for i, suffix in enumerate((CODES, SCALES)):
+            pieces = [stored[in_files(piece, config, stored)[i]] for piece in names.in_files.get(name, [name])]
+            if len({(piece.dtype, piece.shape) for piece in pieces}) > 1:
+                raise Refusal(f"the experts' {name}{suffix} differ in dtype or shape")
             found[name + suffix] = Joined(pieces, (sum(math.prod(piece.shape) for piece in pieces),))
     return found
 
@@ -61,19 +82,15 @@ def codes_and_scales(stored: Tensors, units: list[Unit], config: Config, names: 
 def decoded(stored: Tensors, config: Config) -> Tensors:
     """Returns the same tensors, with each quantised one and its scales as one tensor of fp32."""
     result = dict(stored)
-
-    def take_scales(name: str, suffix: str) -> Readable:
-        if name + suffix not in result:
-            raise Refusal(f"the tensor {name}{suffix} is missing, without which {name} cannot be decoded")
-        return result.pop(name + suffix)
-
+    is_fp8 = config["quant_method"] == "fp8"
     for name, tensor in stored.items():
-        if config["quant_method"] == "mxfp4" and name.endswith("_blocks"):
+        if tensor.dtype == "F8_E4M3" if is_fp8 else name.endswith("_blocks"):
             name = name.removesuffix("_blocks")
-            result[name] = _mxfp4(name, result.pop(f"{name}_blocks"), take_scales(name, "_scales"))
-        elif config["quant_method"] == "fp8" and tensor.dtype == "F8_E4M3":
-            result[name] = _fp8(name, tensor, take_scales(name, "_scale_inv"), config)
-            result.pop(f"{name.removesuffix('.weight')}.activation_scale", None)  # it is for inference in FP8
+            parts = in_files(name, config, stored) or [f"{name}_scale_inv"]
+            if missing := [part for part in parts if part not in result]:
+                raise Refusal(f"the tensor {missing[0]} is missing, without which {name} cannot be decoded")
+            codes, scales, *_ = map(result.pop, parts)
+            result[name] = _fp8(name, codes, scales, config) if is_fp8 else _mxfp4(name, codes, scales)
     return result
 
 
@@ -106,9 +123,9 @@ def _fp8(name: str, weight: Readable, scales: Readable, config: Config) -> Compu
     if len(weight.shape) < 2:
         raise Refusal(f"{name} is FP8, but no matrix")
     *stack, height, width = weight.shape
-    packing = _packing(config, math.prod(weight.shape), height, width)
+    packing = _packing(config, math.prod(weight.shape), (height, width), scales)
     tiles = packing.tiles[1:]
-    has_one_each = math.prod(scales.shape) == math.prod(stack) and not config.get("weight_block_size")
+    has_one_each = math.prod(scales.shape) == math.prod(stack) and tiles == (1, 1)
     if not (has_one_each or scales.shape == (*stack, *tiles)) or scales.dtype not in _SCALE_DTYPES:
         raise Refusal(f"{name}_scale_inv is {scales.dtype} {scales.shape}, and its weight implies {(*stack, *tiles)}")
 

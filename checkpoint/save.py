@@ -8,11 +8,11 @@ from typing import NamedTuple
 from checkpoint import adapter, carried, checksums, tensors
 from checkpoint.folder import INDEX, STATE
 from checkpoint.tensors import Header, Stored, Tensors, dtype_of
-from common import fingerprint, hub
+from common import fingerprint, host, hub
 from common.errors import Refusal
 from engine.disk import sync
 from engine.ranks import Ranks
-from engine.state import HostState, Planes, States, each_block, raw
+from engine.state import HostState, Planes, States, each_block, raw, thread_pool
 from zoo.names import TensorNames
 
 
@@ -21,6 +21,7 @@ class SaveAs(NamedTuple):
     carried: Tensors = {}  # these are copied from the source, under its names
     open_files: object = None  # this keeps them readable
     adapter: bool = False  # the files hold the trained tensors alone, as peft has them
+    sharded: bool = False  # the carried tensors are a whole model, and go into several files
 
 
 class NotFinite(Refusal):
@@ -50,8 +51,8 @@ def _contents(states: States, optimizer: bool, save_as: SaveAs) -> dict[str, Hea
                 for name, shape in state.unit.full_shapes.items():
                     files[f"optimizer/{segment}.state"][f"{name}.{plane}"] = plane_dtype, shape
     contents = {file: tensors.whole_pages_first(header) for file, header in files.items()}
-    if save_as.carried:
-        contents[carried.FILE] = {name: (tensor.dtype, tensor.shape) for name, tensor in save_as.carried.items()}
+    for file, copied in carried.by_file(save_as.carried, save_as.sharded).items():
+        contents[file] = {name: (tensor.dtype, tensor.shape) for name, tensor in copied.items()}
     return contents
 
 
@@ -81,8 +82,9 @@ def write(folder: Path, states: States, files: hub.Files, ranks: Ranks, optimize
     contents = _contents(states, optimizer, save_as)
     headers = {file: tensors.header(header) for file, header in contents.items()}
     beginnings = {name: data for name, data in (files | headers | _index(contents)).items() if name != STATE}
+    copies = carried.by_file(save_as.carried, save_as.sharded)
     stored: dict[str, Stored] = {}
-    for file in headers.keys() - {carried.FILE}:
+    for file in headers.keys() - copies.keys():
         stored |= tensors.entries(folder / file, headers[file])
     for state in states.values():  # a stack's pieces follow each other, so all of it is written from the first
         for name in state.unit.shapes:
@@ -95,10 +97,10 @@ def write(folder: Path, states: States, files: hub.Files, ranks: Ranks, optimize
         for name, data in beginnings.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
-        for file in headers.keys() - {carried.FILE}:  # a write that lengthens a file would keep all others waiting
+        for file in headers.keys() - copies.keys():  # a write that lengthens a file would keep all others waiting
             os.truncate(folder / file, len(headers[file]) + _size(contents[file]))
-        if save_as.carried:
-            carried.append(save_as.carried, folder / carried.FILE)
+        with thread_pool(min(4, host.cores())) as pool:
+            list(pool.map(carried.append, copies.values(), [folder / file for file in copies]))
 
     def write_block(state: HostState, tensor: str, offset: int, planes: Planes) -> None:
         if save_as.adapter:  # it is small enough to be stored in fp32

@@ -22,6 +22,7 @@ from layers.quantised import TABLES
 BYTES = {f"{kind}{bits}": bits // 8 for kind in ("F", "BF", "I", "U") for bits in (8, 16, 32, 64)}
 BYTES |= dict.fromkeys(("BOOL", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1)
 AT_ONCE = 1 << 23  # elements that are read or written at a time, as direct I/O is fast when it is large
+FLOATS = ("F32", "BF16", "F16")
 Header = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
 
 
@@ -96,6 +97,15 @@ def as_float32(bits: np.ndarray, dtype: str) -> np.ndarray:
     if bits.itemsize == 1:  # a scale that is stored as a power of two
         return TABLES["powers"].numpy()[bits]
     return bits.view(f"f{bits.itemsize}").astype(np.float32, copy=False)
+
+
+def values_of(tensor: Readable) -> np.ndarray:
+    """Reads all of a small tensor, in fp32."""
+    return as_float32(tensor.read(0, math.prod(tensor.shape)), tensor.dtype).reshape(tensor.shape)
+
+
+def in_memory(origin: Readable, matrix: np.ndarray) -> Computed:
+    return Computed(origin.path, matrix.shape, lambda _, first, end: matrix[first:end])
 
 
 def dtype_of(plane: torch.Tensor) -> str:

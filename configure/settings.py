@@ -83,6 +83,7 @@ class Settings:
         None, "adapters scale by this over the rank (default: rank)", 1e-9, resume="fixed"
     )
     lora_targets: str | None = option(None, "as in q_proj,v_proj or experts (default: all-linear)", resume="fixed")
+    lora_modules_to_save: str | None = option(None, "as in lm_head: modules that train in full beside", resume="fixed")
     freeze: str | None = option(None, "patterns over tensors' names, with commas between them", resume="fixed")
 
     eval_interval: int = option(200, "steps between evaluations", 1, resume="free", topic="Evaluation and the log")
@@ -193,8 +194,8 @@ def complete(settings: Settings) -> Settings:
         raise Refusal("objective=distill needs a teacher, and a teacher needs objective=distill")
     if settings.bias:
         raise Refusal("bias=True is not implemented; qkv_bias=True gives the biases that Qwen2 has")
-    if not settings.lora_rank and (settings.lora_alpha or settings.lora_targets):
-        raise Refusal("lora_alpha and lora_targets need a lora_rank")
+    if not settings.lora_rank and (settings.lora_alpha or settings.lora_targets or settings.lora_modules_to_save):
+        raise Refusal("lora_alpha, lora_targets and lora_modules_to_save need a lora_rank")
     if settings.step_tokens and settings.step_tokens < settings.block_size:
         raise Refusal(f"step_tokens={settings.step_tokens} must hold a sequence of block_size={settings.block_size}")
     if settings.eval_only and not settings.eval_iters:

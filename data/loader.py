@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -189,8 +189,13 @@ class Split:
             if meta.conversations:
                 need = "a conversation with a trained token within"
             raise Refusal(f"{path} is too short: it needs {need} block_size={block_size}{hint}")
+        self._seen = np.zeros(min(vocab_size, np.iinfo(self._dtype).max + 1), bool)
         for start in range(0, min(n, _SCANNED), 1 << 20):
-            self._ids(start, min(1 << 20, n - start))
+            self._seen[self._ids(start, min(1 << 20, n - start))] = True
+
+    def holds(self, ids: Iterable[int]) -> list[int]:
+        """Returns those of the ids that are among the first many million tokens."""
+        return [i for i in sorted(ids) if i < len(self._seen) and self._seen[i]]
 
     def _index_conversations(self, n: int) -> None:
         index = np.fromfile(self._path.with_suffix(".idx"), np.int64)

@@ -118,6 +118,11 @@ def vocabulary(files: hub.Files) -> dict[str, int]:
     return {token: i for token, i in vocab.items() if i not in added}
 
 
+def added_tokens(files: hub.Files) -> dict[int, str]:
+    spec = hub.parse_json(files.get("tokenizer.json", b"{}"), "tokenizer.json")
+    return {token["id"]: token["content"] for token in spec.get("added_tokens") or ()}
+
+
 def check_same(data: hub.Files, model: hub.Files, data_name: str, model_name: str) -> None:
     if present(data) and present(model):
         data_vocab, model_vocab = vocabulary(data), vocabulary(model)

@@ -189,10 +189,12 @@ def each_block(
                     bar.update(len(block[2].weight))
 
 
-def initialise(states: States, seed: int) -> None:
+def initialise(states: States, seed: int, loaded: Container[str] = ()) -> None:
     """Each block has a seed of its own, so the weights depend on neither threads, ranks, dtype nor `state_dir`."""
 
     def fill(state: HostState, name: str, offset: int, planes: Planes) -> None:
+        if state.unit.prefix + name in loaded:
+            return
         block, skip = divmod(offset, _BLOCK)
         generator = torch.Generator().manual_seed(seed_of(seed, state.unit.prefix + name, block))
         n = min(_BLOCK, math.prod(state.layout.shapes[name]) - block * _BLOCK)

@@ -4,6 +4,7 @@ An adapter is two small trained tensors, A (rank, in) and B (out, rank). `linear
 Beside a stack of E experts they are (E·rank, in) and (out, rank·E), as in peft, and layers/grouped.py applies them.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -18,12 +19,19 @@ from layers.notes import Notes
 from layers.unit import Shapes, Template, Unit, Weights, bound
 
 A, B = ".lora_A.weight", ".lora_B.weight"
+_IN_STACK = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
 class LoRA(NamedTuple):
     rank: int
     alpha: float
     targets: tuple[str, ...] = ("*",)  # patterns for the ends of the adapted matrices' names
+    saved: tuple[str, ...] = ()  # full names of the tensors that train in full beside the adapters
+    other_sizes: tuple[tuple[str, int, float], ...] = ()  # modules that have a rank and an alpha of their own
+
+    def sizes_of(self, module: str) -> tuple[int, float]:
+        others = {name: (rank, alpha) for name, rank, alpha in self.other_sizes}
+        return others.get(module, (self.rank, self.alpha))
 
 
 def linear(w: Weights, name: str, x: Tensor) -> Tensor:
@@ -35,18 +43,27 @@ def linear(w: Weights, name: str, x: Tensor) -> Tensor:
 
 def with_adapters(unit: Unit, lora: LoRA) -> Unit:
     """Freezes the unit, and gives an adapter to each targeted matrix that was not frozen already."""
+    saved = {name for name in unit.trained if unit.prefix + name in lora.saved}
+    usual = [f"{module}.weight" for module in projections(unit)] + expert_stacks(unit)
+    # An adapter from elsewhere may be on a matrix that no pattern would reach, such as a router.
+    matrices = [name for name, shape in unit.shapes.items() if unit.prefix and len(shape) == 2]
+    named = [name for name in matrices if unit.prefix + name.removesuffix(".weight") in lora.targets]
     adapters: Shapes = {}
-    for name in [f"{module}.weight" for module in projections(unit)] + expert_stacks(unit):
+    scales = []
+    for name in dict.fromkeys(usual + named):
         module = name.removesuffix(".weight")
-        if name not in unit.frozen and any(matches(unit.prefix + module, target) for target in lora.targets):
+        if name not in unit.frozen | saved and any(matches(unit.prefix + module, target) for target in lora.targets):
             *experts, n_out, n_in = unit.shapes[name]
             if unit.is_transposed(name):
                 n_out, n_in = n_in, n_out
-            rank = lora.rank * (experts[0] if experts else 1)
-            adapters |= {module + A: (rank, n_in), module + B: (n_out, rank)}
-    template = bound(_with_scaled_adapters, unit.template, lora.alpha / lora.rank) if adapters else unit.template
+            rank, alpha = lora.sizes_of(unit.prefix + module)
+            all_ranks = rank * math.prod(experts)
+            adapters |= {module + A: (all_ranks, n_in), module + B: (n_out, all_ranks)}
+            scales.append((module + B, alpha / rank))
+    template = bound(_with_scaled_adapters, unit.template, tuple(scales)) if adapters else unit.template
     init = partial(_init, unit.init, adapters)
-    return replace(unit, shapes=unit.shapes | adapters, template=template, init=init, frozen=frozenset(unit.shapes))
+    frozen = frozenset(unit.shapes.keys() - saved)
+    return replace(unit, shapes=unit.shapes | adapters, template=template, init=init, frozen=frozen)
 
 
 def projections(unit: Unit) -> list[str]:
@@ -66,15 +83,15 @@ def is_expert_stack(name: str) -> bool:
 
 
 def matches(name: str, target: str) -> bool:
-    """A stack of experts is matched only by a target that has the word "experts" in it."""
+    """A stack of experts is matched by a target that has the word "experts" in it, or by a plain projection's name."""
     if is_expert_stack(name) and "experts" not in target:
-        return False
+        return target in _IN_STACK.get(name.rpartition(".")[2], ())
     target = {"all-linear": "*", "experts": "experts.*"}.get(target, target)
     return fnmatchcase(name, target) or fnmatchcase(name, f"*.{target}")
 
 
-def _with_scaled_adapters(template: Template, scale: float, w: Weights, x: Tensor, notes: Notes) -> Tensor:
-    return template({name: scale * t if name.endswith(B) else t for name, t in w.items()}, x, notes)
+def _with_scaled_adapters(template: Template, scales: tuple, w: Weights, x: Tensor, notes: Notes) -> Tensor:
+    return template(w | {name: scale * w[name] for name, scale in scales}, x, notes)
 
 
 def _init(base_init: Callable[..., Tensor], adapters: Shapes, name: str, n: int, generator: torch.Generator) -> Tensor:

@@ -63,10 +63,9 @@ Packings = frozenset[tuple[str, Packing]]  # by the tensors' full names
 def check_config(config: Any) -> None:
     """Refuses a quantization_config that cannot be decoded."""
     method = config.get("quant_method")
-    if method not in ("mxfp4", "fp8") or config.get("fmt", "e4m3") != "e4m3":
-        found = method if method != "fp8" else f"fp8 with fmt={config['fmt']}"
+    if method not in ("mxfp4", "fp8"):
         raise Refusal(
-            f"the weights are quantised with {found} (quantization_config), and only mxfp4 and fp8 can be decoded; "
+            f"the weights are quantised with {method} (quantization_config), and only mxfp4 and fp8 can be decoded; "
             "use the model's full-precision release"
         )
     tile = config.get("weight_block_size")

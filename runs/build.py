@@ -63,5 +63,5 @@ def fill_weights(engine: Engine, folder: Folder | None, seed: int = 0, optimizer
         return None
     loaded = load(folder, engine.states, engine.device.ranks, optimizer)
     new = {name: s for name, s in engine.states.items() if s.train and s.unit.full_shapes.keys() - loaded.stored.keys()}
-    state.initialise(new, seed)
+    state.initialise(new, seed, loaded.stored)
     return loaded

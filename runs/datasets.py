@@ -24,8 +24,7 @@ def open_data(source: Source) -> Data | None:
     """A merge or a conversion takes no step, and has data only if it is asked to evaluate."""
     settings, work, folder = source.settings, source.work, source.folder
     steps = settings.max_iters if settings.epochs is None else settings.epochs
-    asked = ("dataset" in source.chosen and loader.find(settings.dataset)) or source.chosen.get("eval_iters")
-    if folder and not (steps or settings.eval_only or asked):
+    if folder and not (steps or settings.eval_only or source.asks_for_an_evaluation):
         return None
 
     dataset = loader.Dataset(settings.dataset, folder)

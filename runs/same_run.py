@@ -49,6 +49,8 @@ def _own_data(checkpoint: Folder, data: dict[str, Any], name: str) -> str:
 
 
 def check(settings: Settings, given: dict[str, Any], checkpoint: Folder) -> None:
+    if checkpoint.state is None and not settings.trains and not settings.eval_only:
+        raise Refusal(f"{checkpoint.name} holds a model already; choose another out_dir, or give --overwrite=True")
     if checkpoint.state is None and not settings.eval_only:
         raise Refusal(
             f"{checkpoint.name} holds weights but no optimizer state ({STATE}), so it cannot be resumed; start a new "
@@ -108,7 +110,8 @@ def _check_source(settings: Settings, checkpoint: Folder) -> None:
     source_went_on = then["run"] and then["run"] == now["run"]  # the run began with other/latest, and other saved again
     holds_the_base = then["run"] and checkpoint.adapter  # an adapter holds the checkpoint that it began with
     changed = f"{init_from} has changed since the run in {settings.out_dir} began with it"
-    if not (source_went_on or holds_the_base):
+    has_trained = state.get("progress", {}).get("iter")  # a merge or a conversion would stay one of the old weights
+    if not (has_trained and (source_went_on or holds_the_base)):
         raise Refusal(f"{changed}; {_WAY_OUT}")
     warn(f"{changed}, as another run saves there. This run continues from its own checkpoint")
 

@@ -13,7 +13,7 @@ from zoo import families, forks
 
 def for_checkpoints(source: Source, data: Data | None, loaded: Loaded | None) -> tuple[hub.Files, SaveAs]:
     work, folder = source.work, source.folder
-    files = _for_a_model(source, data)
+    files = for_a_model(source, data)
     if not folder:
         return files, SaveAs()
     if not work.lora:
@@ -29,7 +29,7 @@ def for_checkpoints(source: Source, data: Data | None, loaded: Loaded | None) ->
     return files, SaveAs(adapter.tensor_names(work.units, body), adapter=True)
 
 
-def _for_a_model(source: Source, data: Data | None) -> hub.Files:
+def for_a_model(source: Source, data: Data | None) -> hub.Files:
     settings = source.settings
     original = source.folder.config if source.folder else {}
     models_files = source.folder.files if source.folder else {}

@@ -33,6 +33,17 @@ class Source:
     scorer: dict[str, Any] = field(default_factory=dict)  # describes the objective's reference or teacher, if any
 
     @property
+    def only_merges(self) -> bool:
+        """Whether the command does nothing but merge an adapter, for which no model needs to be in memory."""
+        settings = self.settings
+        is_plain = not (settings.trains or settings.eval_only or settings.freeze or self.asks_for_an_evaluation)
+        return bool(self.weights and self.weights.adapter and settings.save and is_plain)
+
+    @property
+    def asks_for_an_evaluation(self) -> bool:
+        return bool(("dataset" in self.chosen and loader.find(self.settings.dataset)) or self.chosen.get("eval_iters"))
+
+    @property
     def weights(self) -> Folder | None:
         """The folder whose weights are loaded. With random_init, a new run takes only its architecture."""
         return self.folder if self.checkpoint or not self.settings.random_init else None
@@ -94,11 +105,16 @@ def check_pairs(settings: Settings, name: str) -> None:
 def _choose_trainable(settings: Settings, model: Model, folder: Folder | None) -> Work:
     lora = settings.lora
     frozen = _frozen(listed(settings.freeze), model.units(), folder.names if folder else TensorNames())
+    saved = _saved(listed(settings.lora_modules_to_save), model)
     if folder and folder.adapter and (lora or settings.eval_only):
         _check_continues(settings, folder.adapter, folder.name, frozen)
         lora = folder.adapter.config
+        lora = lora._replace(saved=tuple(sorted({*lora.saved, *saved})))
+        if both := sorted({name.removesuffix(".weight") for name in saved}.intersection(lora.targets)):
+            raise Refusal(f"lora_modules_to_save names {both[0]}, on which {folder.name} has an adapter")
     elif lora:
         _check_targets(lora, model.units())
+        lora = lora._replace(saved=saved)
     if not settings.eval_only and not any(unit.trained for unit in model.units(RunOptions(lora=lora, frozen=frozen))):
         raise Refusal(f"freeze={settings.freeze} leaves nothing to train")
     if not folder or (folder.adapter and not lora):  # merging an adapter changes the published values
@@ -115,16 +131,16 @@ def _check_continues(settings: Settings, adapter: Adapter, name: str, frozen: fr
             raise Refusal(f"the adapter {name} has {setting}={has:g}, not {wanted:g}; give the same, or merge it first")
     adapted = adapter.config.targets
     without_adapter = {tensor.removesuffix(".weight") for tensor in frozen}
-    if lost := sorted(without_adapter.intersection(adapted)):
+    if lost := sorted(without_adapter.intersection(adapted) | frozen.intersection(adapter.stored)):
         raise Refusal(
             f"freeze={settings.freeze} would drop what the adapter {name} has learned on {lost[0]}; {way_out}"
         )
     for target in listed(settings.lora_targets):
         if not any(matches(module, target) for module in (*adapted, *without_adapter)):
             raise Refusal(f"the adapter {name} has nothing on {target} (lora_targets); {way_out}")
-    if adapter.dropout and not settings.eval_only:
+    if (dropout := adapter.peft.get("lora_dropout")) and not settings.eval_only:
         raise Refusal(
-            f"the adapter {name} has lora_dropout={adapter.dropout}, which is not implemented. To train on without it, "
+            f"the adapter {name} has lora_dropout={dropout}, which is not implemented. To train on without it, "
             "set lora_dropout to 0 in its adapter_config.json (in a copy, if it is from the hub)"
         )
 
@@ -137,6 +153,22 @@ def _check_targets(lora: LoRA, units: list[Unit]) -> None:
         if not any(matches(name, target) for name in matrices + stacks):
             hint = nearest(target, matrices if "." in target else endings)
             raise Refusal(f"lora_targets: {target} matches none of the blocks' matrices ({', '.join(endings)}){hint}")
+
+
+def _saved(endings: list[str], model: Model) -> tuple[str, ...]:
+    """Returns the tensors of the modules whose names end so. A tied head stands for the embedding."""
+    names = [unit.prefix + name for unit in model.units() for name in unit.trained]
+    modules = {name: name.rpartition(".")[0] for name in names if name.endswith((".weight", ".bias"))}
+    saved: set[str] = set()
+    for ending in endings:
+        found = {name for name, module in modules.items() if module.endswith(ending)}
+        if model.tie_embeddings and ending == "lm_head":
+            found.add(model.token_tables[1])
+        if not found:
+            known = {module.rpartition(".")[2] for module in modules.values()}
+            raise Refusal(f"lora_modules_to_save: no module with weights ends in {ending}{nearest(ending, known)}")
+        saved |= found
+    return tuple(sorted(saved))
 
 
 def _frozen(patterns: list[str], units: list[Unit], names: TensorNames) -> frozenset[str]:

@@ -23,19 +23,19 @@ from plan.disk import disk_for
 from plan.fit import fit
 from plan.machine import machine_for
 from plan.memory import Plan
-from runs import length, resume, same_run, scoring, side_files
+from runs import length, merging, resume, same_run, scoring, side_files
 from runs.build import fill_weights, open_engine
 from runs.datasets import open_data
 from runs.run import Run
 from runs.source import Source, find_source, newest_checkpoint
-from runs.stop_tokens import revive_stop_tokens
+from runs.stop_tokens import check_new_tokens, revive_stop_tokens
 
 _ATTEMPTS = 4  # another run's save may replace what this one starts from, between the decision and the lock
 
 
 @contextlib.contextmanager
 def open_run(settings: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
-    """Yields None after a dry run. `given` has the settings that the command gave."""
+    """Yields None after a dry run or a merge. `given` has the settings that the command gave."""
     ranks = Ranks()
     with contextlib.ExitStack() as stack:
         reading = stack.enter_context(contextlib.ExitStack())  # this keeps the source's files from being removed
@@ -43,7 +43,7 @@ def open_run(settings: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
         if settings.dry_run:
             yield None
             return
-        ranks.connect(Device(plan.work.device, ranks=ranks).where)
+        ranks.connect(Device(source.work.device, ranks=ranks).where)
         out = OutDir(settings.out_dir, ranks, overwrite=settings.overwrite)
         if not ranks.agree(settings.eval_only and out.has_a_run())[0]:  # an evaluation may visit a run that is going
             ranks.together(lambda: out.lock(stack), everyone=False)
@@ -53,6 +53,10 @@ def open_run(settings: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
             source, plan = _decide(settings, given, ranks, reading)
         else:
             raise Refusal(f"the ranks do not find the same weights at {settings.init_from}, or in {settings.out_dir}")
+        if not plan:
+            merging.write(source, out, ranks)
+            yield None
+            return
         run = _start(source, plan, out, stack)
         reading.close()
         yield run
@@ -62,10 +66,13 @@ def open_run(settings: Settings, given: dict[str, Any]) -> Iterator[Run | None]:
 
 def _decide(
     settings: Settings, given: dict[str, Any], ranks: Ranks, reading: contextlib.ExitStack
-) -> tuple[Source, Plan]:
+) -> tuple[Source, Plan | None]:
     """Finds the source, and prints the plan. Nothing large is read, downloaded or allocated."""
     source = scoring.with_scorer(find_source(settings, given, reading))
     settings = source.settings
+    if source.only_merges:
+        merging.describe(source, machine_for(settings, ranks))
+        return source, None
     plan = fit(source.work, machine_for(settings, ranks))
     run_length = length.count(source)
     disk = disk_for(settings, source.work, source.weights)
@@ -116,8 +123,8 @@ def _start(source: Source, plan: Plan, out: OutDir, stack: contextlib.ExitStack)
         resume.restore(checkpoint, engine)
     elif folder and loaded and data and settings.trains and settings.max_iters:
         # With a reference or a teacher, the model must stay the one that they were compared with.
-        stops = data.meta.stop_ids if data.meta.conversations and not source.scorer else []
-        revive_stop_tokens(folder, loaded, engine.states, stops, data.tokenizer)
+        check_new_tokens(folder, engine.states, data)
+        revive_stop_tokens(folder, loaded, engine.states, data, may_change=not source.scorer)
 
     # run
     files, save_as = side_files.for_checkpoints(source, data, loaded)

@@ -11,31 +11,45 @@ import torch
 
 from checkpoint.folder import Folder
 from checkpoint.load import Loaded
-from common import hub
-from common.errors import say, warn
+from common.errors import Refusal, say
 from data import tokenizer
 from engine.state import HostState, States
+from runs.datasets import Data
 from zoo import families
 
 _ALIKE = 0.98  # the cosine between two rows that have never been told apart
 _MOST_COMPARED = 512
 
 
-def revive_stop_tokens(source: Folder, loaded: Loaded, states: States, stops: list[int], data_files: hub.Files) -> None:
-    names = source.model.token_tables
-    tables = {name: state for name in names for state in states.values() if name in state.unit.shapes}
-    predicting = next(iter(tables), "")  # the head's matrix, which is the embedding's if they are tied
-    size = source.model.vocab_size
-    added = {t["id"]: t["content"] for t in json.loads(data_files.get("tokenizer.json", "{}")).get("added_tokens", ())}
-    seldom_used = sorted({*sorted(i for i in added if i < size)[:_MOST_COMPARED], *range(max(0, size - 32), size)})
+def _tables(source: Folder, states: States) -> dict[str, HostState]:
+    """Returns the head's matrix and then the embedding's, which are one if they are tied."""
+    return {name: state for name in source.model.token_tables for state in states.values() if name in state.unit.shapes}
 
-    known = json.loads(source.files.get("tokenizer.json", "{}")).get("added_tokens")
-    new = [added[i] for i in added.keys() - {t["id"] for t in known} - {*stops}] if known is not None else []
-    if new and not all(state.train for state in tables.values()):
-        warn(
-            f"the data's tokenizer has tokens that {source.name}'s lacks, such as {min(new)}, and their rows "
-            "are frozen, so the model cannot learn them. Train in full, or prepare the data with the model's tokenizer"
+
+def _way_to_train(tables: dict[str, HostState]) -> str:
+    modules = ",".join(name.split(".")[-2] for name in tables)
+    return f"With adapters, give --lora_modules_to_save={modules}; and leave those modules out of freeze"
+
+
+def check_new_tokens(source: Folder, states: States, data: Data) -> None:
+    known = tokenizer.added_tokens(source.files)
+    added = tokenizer.added_tokens(data.tokenizer) if "tokenizer.json" in source.files else {}
+    tables = _tables(source, states)
+    new = added.keys() - known.keys()
+    if new and data.train and not all(state.train for state in tables.values()) and (held := data.train.holds(new)):
+        raise Refusal(
+            f"the data holds the token {added[held[0]]}, which {source.name}'s tokenizer lacks, and its rows are "
+            f"frozen, so the model cannot learn it. {_way_to_train(tables)}"
         )
+
+
+def revive_stop_tokens(source: Folder, loaded: Loaded, states: States, data: Data, may_change: bool) -> None:
+    tables = _tables(source, states)
+    predicting = next(iter(tables), "")
+    size = source.model.vocab_size
+    stops = data.meta.stop_ids if data.meta.conversations else []
+    added = tokenizer.added_tokens(data.tokenizer)
+    seldom_used = sorted({*sorted(i for i in added if i < size)[:_MOST_COMPARED], *range(max(0, size - 32), size)})
 
     def untrained(token: int) -> bool:
         others = np.stack([loaded.row(predicting, other) for other in seldom_used if other != token])
@@ -50,13 +64,13 @@ def revive_stop_tokens(source: Folder, loaded: Loaded, states: States, stops: li
             continue
         never_trained = f"{source.name} was never trained on {added.get(token, token)}, which ends each reply"
         donor = next((end for end in ends if 0 <= end < size and not untrained(end)), None)
-        if donor is None or not tables[predicting].train:
-            why = "it has no trained end token" if donor is None else f"{predicting} is frozen"
-            warn(
-                f"{never_trained}, and {why}, so the model may never learn to stop. Prepare the data with the "
-                "base model's tokenizer and --chat_template=plain, which ends replies with its own end token; or start "
-                "from its chat model; or train that tensor too"
+        if not tables[predicting].train:
+            raise Refusal(
+                f"{never_trained}, and {predicting} is frozen, so it could not learn to stop. {_way_to_train(tables)}. "
+                "Or prepare the data with the base model's tokenizer and --chat_template=plain"
             )
+        if donor is None or not may_change:
+            say(f"{never_trained}, so it will take longer to learn to stop")
             continue
         for table, state in tables.items():
             if state.train:

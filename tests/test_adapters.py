@@ -181,7 +181,7 @@ def test_an_adapter_that_peft_wrote_is_read_and_trained_on(tokens):
         (dict(freeze="*.experts.3.*"), "experts all together"),
         (dict(lora_rank=2, freeze="*.self_attn.*"), "nothing to train"),
         (dict(lora_rank=2, lora_targets="q_prog"), "q_prog matches none.*did you mean q_proj"),
-        (dict(lora_rank=2, lora_targets="gate_proj"), "gate_proj matches none"),
+        (dict(lora_rank=2, lora_targets="mlp.gate"), "mlp.gate matches none"),
         (dict(lora_alpha=2), "need a lora_rank"),
         (dict(lora_rank=2, init_from="scratch"), "need a base model"),
     ],
@@ -192,7 +192,7 @@ def test_bad_settings_are_refused(more, message, tokens):
         run(tokens, **dict(init_from="source") | more)
 
 
-@pytest.mark.parametrize("fault", ["missing", "changed", "use_dora", "modules_to_save", "bias", "rank_pattern"])
+@pytest.mark.parametrize("fault", ["missing", "changed", "use_dora", "bias", "rank_pattern"])
 def test_an_adapter_that_cannot_be_trusted_is_refused(fault, tokens):
     make_dense("qwen3")
     run(tokens, **LORA, max_iters=1)

@@ -3,11 +3,13 @@
 import contextlib
 import io
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+import train
 from benchmarks import gradcheck
 from benchmarks.options import plan_for
 from common.errors import Refusal
@@ -107,3 +109,64 @@ def verdict(kind: str, **changes: Any) -> tuple[str, str]:
     if all(abs(a - b) <= 1e-4 * b for a, b in zip(got, wanted)):
         return "right", ""
     return "WRONG", f"the loss and the norm are {got}, and not {wanted}"
+
+
+def adapter_verdicts(kind: str) -> list[tuple[str, str]]:
+    """Our adapter in peft, and peft's here. There are none if the model itself cannot be built or is refused."""
+    import peft
+    import transformers
+
+    tokens = torch.randint(2, 100, (2, _LENGTH + 1), generator=torch.Generator().manual_seed(1))
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stderr(io.StringIO()):
+
+        def base():
+            return transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/base", attn_implementation="eager")
+
+        def loss_in_peft(adapter):
+            logits = peft.PeftModel.from_pretrained(base(), adapter)(input_ids=tokens[:, :-1], use_cache=False).logits
+            return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).item()
+
+        def loss_here(name):
+            opened, plan = plan_for(settings.read([f"--init_from={name}", *usual, "--eval_only"])[0])
+            with open_engine(plan) as engine:
+                fill_weights(engine, opened)
+                return engine.loss([Batch(tokens[:, :-1], tokens[:, 1:])]) / (2 * _LENGTH)
+
+        def ours():
+            Path("data").mkdir()
+            tokens.numpy().astype("uint16").tofile("data/train.bin")
+            words = ["--lora_rank=2", "--max_iters=1", "--eval_iters=0", "--decay_lr=False", "--learning_rate=0.1"]
+            with contextlib.redirect_stdout(io.StringIO()):
+                train.main(["--init_from=base", *usual, *words])
+            return "out/latest"
+
+        def pefts():
+            try:
+                theirs = peft.get_peft_model(base(), peft.LoraConfig(r=2, target_modules="all-linear"))
+            except ValueError as error:
+                raise Refusal(f"by peft: {error}") from None
+            for parameter in (p for p in theirs.parameters() if p.requires_grad):
+                parameter.data += 0.05 * torch.randn_like(parameter)
+            theirs.save_pretrained("theirs")
+            return "theirs"
+
+        def judged(make):
+            try:
+                adapter = make()
+                here = loss_here(adapter)
+            except Refusal as refusal:
+                return "refused", str(refusal)[:150]
+            try:
+                there = loss_in_peft(adapter)
+            except Exception as error:
+                return "WRONG" if make is ours else "refused", f"by peft: {' '.join(str(error).split())[:150]}"
+            return ("right", "") if abs(here - there) < 2e-5 * there else ("WRONG", f"the loss is {here}, not {there}")
+
+        usual = [f"--block_size={_LENGTH}", "--batch_size=2", "--device=cpu", "--dataset=./data", "--threads=1"]
+        try:
+            tiny(kind).save_pretrained("base")
+            _in_transformers("base", tokens)
+            loss_here("base")
+        except Exception:
+            return []
+        return [judged(ours), judged(pefts)]

@@ -22,6 +22,7 @@ class TensorNames:
     in_files: dict[str, list[str]] = field(default_factory=dict)  # by full name; a stack may lie in several pieces
     head: str = "lm_head.weight"  # the files of a model with tied embeddings may hold a copy under this name
     own_prefixes: tuple[str, ...] = ("",)  # any other tensor, such as a vision tower's, is carried along untrained
+    unused: frozenset[str] = frozenset()  # such tensors that lie inside a layer, which may be a fault
 
     def of(self, unit: Unit, name: str) -> Shapes:
         """Returns a unit's tensor as the files have it: under one name, or in pieces, in the order of their bytes."""

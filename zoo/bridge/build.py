@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -64,6 +65,9 @@ def builders(text: str) -> tuple[Callable[[], Any], Callable[[], Any]]:
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text_config), None)
     whole = getattr(transformers, (config.architectures or ["?"])[0], None) if text_config is not config else None
     whole = whole or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if not causal and text_config is not config and type(text_config) in transformers.MODEL_MAPPING:
+        causal = _with_a_head(transformers.MODEL_MAPPING[type(text_config)])
+        text_config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
     architectures = config.architectures or [kind]
     other_task = any("For" in name and not name.endswith(("CausalLM", "Generation")) for name in architectures)
     if not (causal and whole) or other_task or config.is_encoder_decoder:
@@ -72,6 +76,25 @@ def builders(text: str) -> tuple[Callable[[], Any], Callable[[], Any]]:
             "model with another head, needs a trainer such as transformers' own"
         )
     return partial(_build, whole, config), partial(_build, causal, text_config)
+
+
+def _with_a_head(body_class: Any) -> type:
+    """Some models that also see, such as Qwen3-VL, have no class for their text model with its head."""
+
+    class TextModel(body_class.__base__):
+        __module__ = body_class.__module__  # transformers reads that module, to learn what attention it can take
+        _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            self.model = body_class(config)
+            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+            self.post_init()
+
+        def forward(self, **inputs: Any) -> Any:
+            return SimpleNamespace(logits=self.lm_head(self.model(**inputs).last_hidden_state))
+
+    return TextModel
 
 
 def _build(model_class: Any, config: Any) -> Any:
@@ -85,7 +108,11 @@ def _build(model_class: Any, config: Any) -> Any:
         for name, t in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if t.ndim < 2 or name in module._buffers:
                 value = torch.full(t.shape, name == "weight", dtype=t.dtype)
-                setattr(module, name, made.setdefault(t, value if name in module._buffers else nn.Parameter(value)))
+                setattr(
+                    module,
+                    name,
+                    made.setdefault(t, value if name in module._buffers else nn.Parameter(value, t.requires_grad)),
+                )
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model.initialize_weights()

@@ -15,6 +15,7 @@ from layers.attention import attend
 from layers.grouped import Groups
 from layers.lora import A, B, is_expert_stack, linear
 from layers.notes import Notes
+from layers.unit import Weights
 
 IMPLEMENTATION = "nanomega"  # transformers knows the attention and the experts below by this name
 
@@ -55,10 +56,16 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 ExpertsInterface.register(IMPLEMENTATION, _experts)
 
 
-def attribute_of(name: str) -> str:
-    """Returns where in a layer the named tensor goes. An adapter becomes an attribute of its module."""
-    matrix, adapter, _ = name.partition(".lora_")
-    return f"{matrix}{'_' if is_expert_stack(matrix) else '.'}lora_{name[-8]}" if adapter else name
+def as_attributes(w: Weights, projections: frozenset[str]) -> Weights:
+    """An adapter becomes an attribute of its module. On a module that would not apply it, it is added to the weight."""
+    found = {name: t for name, t in w.items() if ".lora_" not in name}
+    for module in [name.removesuffix(A) for name in w if name.endswith(A)]:
+        if is_expert_stack(module) or module in projections:
+            prefix = f"{module}_" if is_expert_stack(module) else f"{module}."
+            found |= {f"{prefix}lora_A": w[module + A], f"{prefix}lora_B": w[module + B]}
+        else:
+            found[f"{module}.weight"] = w[f"{module}.weight"] + w[module + B] @ w[module + A]
+    return found
 
 
 def _adapters(module: nn.Module, prefix: str, name: str) -> dict[str, Tensor]:
@@ -66,7 +73,7 @@ def _adapters(module: nn.Module, prefix: str, name: str) -> dict[str, Tensor]:
     return {} if a is None or b is None else {name + A: a, name + B: b}
 
 
-class _Projection(nn.Module):
+class Projection(nn.Module):
     transposed: bool
     weight: Tensor
     bias: Tensor | None
@@ -80,9 +87,9 @@ def take_over_projections(layer: nn.Module) -> dict[str, bool]:
     """Makes the layer's projections apply adapters. Returns, for all but routers, whether the matrix is (in, out)."""
     found = {}
     for name, module in layer.named_modules():
-        if type(module) in (nn.Linear, Conv1D):
+        if type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear":  # this one is no different
             module.transposed = type(module) is Conv1D
-            module.__class__ = _Projection
+            module.__class__ = Projection
             if not {"gate", "router"} & {*name.split(".")}:
                 found[name] = module.transposed
     return found

@@ -96,4 +96,5 @@ def read(config: Config) -> Bridged:
 
 def write(model: Bridged, original: Config, dtype: str, context: int) -> Config:
     dropped = ("auto_map", "quantization_config", "torch_dtype")
-    return {key: value for key, value in original.items() if key not in dropped} | {"dtype": dtype}
+    config = {key: value for key, value in original.items() if key not in dropped} | {"dtype": dtype}
+    return config | {key: write(model, config[key], dtype, context) for key in ["text_config"] if config.get(key)}

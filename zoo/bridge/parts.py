@@ -28,6 +28,7 @@ from zoo.bridge import kernels
 from zoo.bridge.build import Arguments, Body, builders, find_layers, refusing, stand_in, stored
 
 _PROBES = (2, 7), (3, 11)  # two batch shapes (B, T), which show the dimensions of an argument that follow B or T
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _EXTRA_OUTPUT = object()  # stands for whatever a layer returns beside its output
 _kinds: list["_LayerKind"] = []  # a custom operator takes no objects, so it is handed an index into this list
 
@@ -90,10 +91,16 @@ class Decoder:
         layer = self.body.layers[i]
         self._check_streamable(layer, x, arguments)
         projections = kernels.take_over_projections(layer)
-        operations = self._trace(i, x, arguments)
+        called: set[nn.Module] = set()
+        with nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
+            operations = self._trace(i, x, arguments)
+        refused_by_peft = ("out_proj",) if self.text_config["model_type"] in _MAMBAS else ()
+        usual = [
+            name for name in projections if layer.get_submodule(name) in called and not name.endswith(refused_by_peft)
+        ]
         transposed = any(projections.values()) or any(getattr(m, "is_transposed", False) for m in layer.modules())
         block = self._unit(f"block{i}", _block, layer, stored(layer), prefix=f"{self.layers_path}.{i}.")
-        self.blocks.append(replace(block, projections=tuple(projections), transposed=transposed))
+        self.blocks.append(replace(block, projections=tuple(usual), transposed=transposed))
         constants = [hash(t.numpy().tobytes()) for t in self.body.constants(i, x.device).values()]
         tensor_ids = [id(leaf) for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
         return repr((block.shapes, operations, constants, self._config_entries(i), tensor_ids))
@@ -180,7 +187,7 @@ class Decoder:
 
     def _unit(self, name: str, template: Template, module: nn.Module, keys: Collection[str], prefix: str = "") -> Unit:
         shapes = {key: tuple(t.shape) for key, t in stored(module).items() if key in keys}
-        buffers = frozenset(key for key, _ in module.named_buffers() if key in shapes)
+        buffers = frozenset(key for key, t in stored(module).items() if key in shapes and not t.requires_grad)
         return Unit(name, shapes, template, partial(self._init, prefix), prefix, frozen=buffers, buffers=buffers)
 
     def _init(self, prefix: str, name: str, n: int, generator: torch.Generator) -> Tensor:
@@ -223,6 +230,9 @@ class _LayerKind:
 
     def __init__(self, body: Body, i: int, routes: bool) -> None:
         self.layer = body.layers[i]
+        self.projections = frozenset(
+            name for name, m in self.layer.named_modules() if isinstance(m, kernels.Projection)
+        )
         self.routes = routes  # the layer chooses experts
         self.number = len(_kinds)
         _kinds.append(self)
@@ -244,7 +254,7 @@ def _block(kind: _LayerKind, w: Weights, x: Tensor, notes: Notes) -> Tensor:
     args, kwargs, constants = pytree.tree_unflatten(leaves, kind.tree)
     if notes.bounds:  # a layer hands the arguments that it does not know on to its attention
         kwargs = {**kwargs, "bounds": notes.bounds}
-    w = {kernels.attribute_of(name): t for name, t in w.items()} | constants
+    w = kernels.as_attributes(w, kind.projections) | constants
     call = partial(functional_call, kind.layer, w, (x, *args), kwargs, tie_weights=False)
     if kind.routes:
         with kernels.RememberedRouting(notes, x):
