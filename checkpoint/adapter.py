@@ -142,6 +142,12 @@ def tensor_names(units: list[Unit], body: str) -> TensorNames:
     return TensorNames({name: [_PEFT_PREFIX + _to_peft(renamed[name], everything)] for name in trained})
 
 
+def twins(units: list[Unit]) -> dict[str, str]:
+    """Maps a tied embedding that trains to the head's name in the file."""
+    tables = [name for name, shape in units[0].trained.items() if len(shape) == 2 and units[0].name == units[-1].name]
+    return {name: f"{_PEFT_PREFIX}lm_head.weight" for name in tables[:1]}
+
+
 def files(
     lora: LoRA, units: list[Unit], body: str, base: str, revision: str | None, checksum: str, fields: dict[str, Any]
 ) -> hub.Files:
@@ -169,7 +175,7 @@ def files(
         config.setdefault("alpha_pattern", {})[pattern] = alpha
     if saved := sorted({name.rpartition(".")[0] for name in trained if not name.endswith((A, B))}):
         config["modules_to_save"] = saved
-    if units[0].name == units[-1].name and any(len(shape) == 2 for shape in units[0].trained.values()):
+    if twins(units):
         config |= {"modules_to_save": [*saved, "lm_head"], "ensure_weight_tying": True}
     own = {
         "checksum": checksum,

@@ -22,6 +22,7 @@ class SaveAs(NamedTuple):
     open_files: object = None  # this keeps them readable
     adapter: bool = False  # the files hold the trained tensors alone, as peft has them
     sharded: bool = False  # the carried tensors are a whole model, and go into several files
+    twins: dict[str, str] = {}  # peft wants a tied embedding a second time, under the head's name
 
 
 class NotFinite(Refusal):
@@ -45,6 +46,8 @@ def _contents(states: States, optimizer: bool, save_as: SaveAs) -> dict[str, Hea
             for in_file, shape in save_as.names.of(state.unit, name).items():
                 if in_file not in save_as.carried:
                     files[file][in_file] = dtype, shape
+            if name in save_as.twins:
+                files[file][save_as.twins[name]] = dtype, shape
         if optimizer and state.train:
             planes = {"m": "F32", "v": "F32"} | ({"lo": "I16"} if dtype == "BF16" else {})
             for plane, plane_dtype in planes.items():
@@ -109,6 +112,8 @@ def write(folder: Path, states: States, files: hub.Files, ranks: Ranks, optimize
             name = state.unit.prefix + tensor + suffix
             if plane is not None and name in stored:
                 stored[name].write(offset, plane)
+                if name in save_as.twins:
+                    stored[save_as.twins[name]].write(offset, plane)
                 if not tensors.finite(raw(plane), stored[name].dtype):
                     raise NotFinite(f"{name} holds a non-finite value")
                 tally.add(name, raw(plane), offset)

@@ -19,6 +19,7 @@ from layers.notes import Notes
 from layers.unit import Shapes, Template, Unit, Weights, bound
 
 A, B = ".lora_A.weight", ".lora_B.weight"
+MAMBAS_IN_PEFT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # it will not adapt their out_proj
 _IN_STACK = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 

@@ -26,7 +26,7 @@ def for_checkpoints(source: Source, data: Data | None, loaded: Loaded | None) ->
     files |= adapter.files(
         work.lora, work.units, body, name, base.commit, checksum, forks.differences(work.model, base.model)
     )
-    return files, SaveAs(adapter.tensor_names(work.units, body), adapter=True)
+    return files, SaveAs(adapter.tensor_names(work.units, body), adapter=True, twins=adapter.twins(work.units))
 
 
 def for_a_model(source: Source, data: Data | None) -> hub.Files:

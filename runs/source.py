@@ -165,7 +165,7 @@ def _saved(endings: list[str], model: Model) -> tuple[str, ...]:
         if model.tie_embeddings and ending == "lm_head":
             found.add(model.token_tables[1])
         if not found:
-            known = {module.rpartition(".")[2] for module in modules.values()}
+            known = {"lm_head", *(module.rpartition(".")[2] for module in modules.values())}
             raise Refusal(f"lora_modules_to_save: no module with weights ends in {ending}{nearest(ending, known)}")
         saved |= found
     return tuple(sorted(saved))

@@ -83,6 +83,9 @@ def assert_near(got, wanted, tolerance):
 
 
 def flags(**settings):
+    if settings.get("init_from", "scratch") not in ("scratch", "resume"):  # such a model has a shape of its own
+        shape = ("n_layer", "n_embd", "n_head", "vocab_size")
+        settings = {name: value for name, value in settings.items() if name not in shape or value != SMALL[name]}
     return [f"--{name}={value}" for name, value in settings.items()]
 
 

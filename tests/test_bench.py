@@ -8,7 +8,7 @@ import helpers
 import parity
 import pytest
 import real_runs
-import test_2_speed
+import test_3_speed
 from helpers import ROOT, assert_near, batches_of, flags
 from published import SHAPES
 
@@ -151,8 +151,8 @@ def test_the_readme_has_todays_table_of_machines():
 
 @pytest.mark.parametrize(("gpu_gb", "ram_gb"), [(23, 30), (75, 115), (140, 115)])
 def test_the_timed_runs_of_the_gpu_check_fit_the_machines_that_people_have(gpu_gb, ram_gb):
-    for words in test_2_speed.RUNS.values():
-        smaller = test_2_speed.ON_A_DESKTOP if gpu_gb < 75 else []
+    for words in test_3_speed.RUNS.values():
+        smaller = test_3_speed.ON_A_DESKTOP if gpu_gb < 75 else []
         train.main([*words, *smaller, *flags(dry_run=True, gpu_memory_gb=gpu_gb, host_memory_gb=ram_gb)])
 
 

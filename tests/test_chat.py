@@ -520,17 +520,22 @@ def test_a_small_model_that_is_taught_a_tool_call_makes_it(capsys):
     assert reply("--start=Why?", "--thinking=False") == "Moon!"
 
 
+@pytest.mark.parametrize("adapters", [False, True])
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_a_base_model_learns_to_stop(smollm, instruct, capsys):
+def test_a_base_model_learns_to_stop(adapters, smollm, instruct, capsys):
     prepare.main(
         [str(ROOT / "data/example.jsonl"), "--out=chats", f"--tokenizer={smollm}", f"--chat_template={instruct}"]
     )
     words = ["configure/finetune.py", *flags(dataset="chats", eval_iters=0, threads=2)]
-    for more, said in ((["--lora_rank=2"], "may never learn to stop"), ([f"--init_from={instruct}"], None)):
-        train.main([*words, *more, "--max_iters=1", "--batch_size=1", "--save=False"])
-        everything = "".join(capsys.readouterr())
-        assert said in everything if said else "never trained" not in everything
+    if adapters:
+        words += flags(lora_rank=8, learning_rate=3e-4)
+        with pytest.raises(Refusal, match="could not learn to stop.*--lora_modules_to_save=embed_tokens"):
+            train.main(words)
+        words.append("--lora_modules_to_save=embed_tokens")
+    else:
+        train.main([*words, f"--init_from={instruct}", "--max_iters=1", "--batch_size=1", "--save=False"])
+        assert "never trained" not in "".join(capsys.readouterr())
     train.main(words)
     assert "<|im_end|>, which ends each reply; it starts as a copy of <|endoftext|>" in capsys.readouterr().out
     sample.main(flags(out_dir="out-finetune", chat=True, start="What is nanomega?", num_samples=6, max_new_tokens=60))

@@ -11,7 +11,7 @@ import torch
 from helpers import assert_same, run, saved
 from safetensors.torch import load_file, save_file
 from test_adapters import LORA, X
-from test_pretrained import make as make_dense
+from test_peft import llama
 from test_pretrained import our_logits
 from test_zoo import CHATS, make, quantise, reopen, stored
 
@@ -29,7 +29,7 @@ def merged(out_dir="merged", *words):
 @pytest.fixture
 def small_update():
     """An adapter whose update is about a tenth of bfloat16's spacing. Returns the base, and the update."""
-    make_dense("qwen3").bfloat16().save_pretrained("source")
+    llama().bfloat16().save_pretrained("source")
     run(CHATS, **LORA | dict(lora_alpha=4), lora_targets="q_proj,down_proj", max_iters=0)
     base, pairs, update = stored("source"), load_file("out/latest/adapter_model.safetensors"), {}
     for name in [name for name in pairs if "lora_B" in name]:
@@ -71,7 +71,7 @@ def test_stochastic_rounding_is_unbiased_and_leaves_alone_what_has_not_changed()
 
 @pytest.mark.parametrize("words", [[], ["--save_optimizer=True"]])
 def test_merging_again_after_more_training_never_keeps_the_old_weights(words):
-    make_dense("qwen3")
+    llama()
     run(CHATS, **LORA, max_iters=1)
     first = merged("merged", *words)
     run(CHATS, **LORA, max_iters=3)

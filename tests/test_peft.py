@@ -43,7 +43,7 @@ def assert_logits(got, wanted):
 
 def assert_opens_merges_and_goes_back(wanted, reopen=reopen):
     assert_logits(our_logits("theirs", X), wanted)
-    run(CHATS, "merged", init_from="theirs", max_iters=0, eval_iters=0, save_optimizer=False)
+    run(CHATS, "merged", init_from="theirs", max_iters=0, eval_iters=0, save_optimizer=False, block_size=96)
     assert_logits(reopen("merged/latest")(input_ids=X).logits, wanted)
     run(CHATS, init_from="theirs", lora_rank=2, block_size=96, max_iters=1, learning_rate=0, eval_iters=0)
     assert_logits(peft.PeftModel.from_pretrained(reopen("source"), "out/latest")(input_ids=X).logits, wanted)

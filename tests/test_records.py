@@ -365,9 +365,11 @@ def test_faults_of_tokenizers_and_configs(tokens, capsys):
     tokenizer.add_tokens(["<ebb>"])
     tokenizer.save_pretrained("more")
     prepared([{"text": "the <ebb> " * 9}], tokenizer="more")
-    run("set", init_from="source", lora_rank=2, max_iters=1, eval_iters=0)
-    err = capsys.readouterr().err
-    assert "attn_factor is ignored" in err and "such as <ebb>, and their rows are frozen" in err
+    usual = dict(init_from="source", lora_rank=2, max_iters=1, eval_iters=0)
+    with pytest.raises(Refusal, match="the token <ebb>.*rows are frozen.*--lora_modules_to_save=lm_head,embed_tokens"):
+        run("set", **usual)
+    run("set", **usual, lora_modules_to_save="lm_head,embed_tokens")
+    assert "attn_factor is ignored" in capsys.readouterr().err
 
 
 def test_an_old_mistral_tokenizer_splits_as_the_model_was_trained_to():

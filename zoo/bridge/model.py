@@ -97,4 +97,6 @@ def read(config: Config) -> Bridged:
 def write(model: Bridged, original: Config, dtype: str, context: int) -> Config:
     dropped = ("auto_map", "quantization_config", "torch_dtype")
     config = {key: value for key, value in original.items() if key not in dropped} | {"dtype": dtype}
-    return config | {key: write(model, config[key], dtype, context) for key in ["text_config"] if config.get(key)}
+    if inner := original.get("text_config"):
+        config["text_config"] = write(model, inner, dtype, context)
+    return config

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from common.errors import Refusal
 from layers import meter
 from layers.architecture import AttentionKind
+from layers.lora import MAMBAS_IN_PEFT
 from layers.notes import Notes
 from layers.unit import Template, Unit, Weights, bound
 from model import GPT
@@ -28,7 +29,6 @@ from zoo.bridge import kernels
 from zoo.bridge.build import Arguments, Body, builders, find_layers, refusing, stand_in, stored
 
 _PROBES = (2, 7), (3, 11)  # two batch shapes (B, T), which show the dimensions of an argument that follow B or T
-_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _EXTRA_OUTPUT = object()  # stands for whatever a layer returns beside its output
 _kinds: list["_LayerKind"] = []  # a custom operator takes no objects, so it is handed an index into this list
 
@@ -94,7 +94,7 @@ class Decoder:
         called: set[nn.Module] = set()
         with nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
             operations = self._trace(i, x, arguments)
-        refused_by_peft = ("out_proj",) if self.text_config["model_type"] in _MAMBAS else ()
+        refused_by_peft = ("out_proj",) if self.text_config["model_type"] in MAMBAS_IN_PEFT else ()
         usual = [
             name for name in projections if layer.get_submodule(name) in called and not name.endswith(refused_by_peft)
         ]
