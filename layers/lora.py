@@ -19,7 +19,9 @@ from layers.notes import Notes
 from layers.unit import Shapes, Template, Unit, Weights, bound
 
 A, B = ".lora_A.weight", ".lora_B.weight"
-MAMBAS_IN_PEFT = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # it will not adapt their out_proj
+# peft refuses adapters on these modules of these model types, or loses them as it loads.
+NOT_IN_PEFT = dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), "out_proj")
+NOT_IN_PEFT["laguna"] = "shared_experts"
 _IN_STACK = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 

@@ -152,7 +152,7 @@ def test_the_mlps_names_reach_the_experts(family):
     assert_logits(with_peft("out/latest")(X).logits, our_logits("out/latest", X))
 
 
-@pytest.mark.parametrize("kind", ["nemotron_h", "falcon", "opt", "jamba", "gpt2", "glm4_moe"])
+@pytest.mark.parametrize("kind", ["nemotron_h", "falcon", "opt", "jamba", "gpt2", "glm4_moe", "laguna"])
 def test_adapters_on_a_bridged_model_pass_both_ways(kind):
     assert tiny_models.adapter_verdicts(kind)[0] == ("right", "")
 

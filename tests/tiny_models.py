@@ -123,7 +123,8 @@ def adapter_verdicts(kind: str) -> list[tuple[str, str]]:
             return transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/base", attn_implementation="eager")
 
         def loss_in_peft(adapter):
-            logits = peft.PeftModel.from_pretrained(base(), adapter)(input_ids=tokens[:, :-1], use_cache=False).logits
+            theirs = as_trained.get(adapter) or peft.PeftModel.from_pretrained(base(), adapter)
+            logits = theirs.eval()(input_ids=tokens[:, :-1], use_cache=False).logits
             return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).item()
 
         def loss_here(name):
@@ -148,6 +149,7 @@ def adapter_verdicts(kind: str) -> list[tuple[str, str]]:
             for parameter in (p for p in theirs.parameters() if p.requires_grad):
                 parameter.data += 0.05 * torch.randn_like(parameter)
             theirs.save_pretrained("theirs")
+            as_trained["theirs"] = theirs  # peft does not always read back all that it wrote
             return "theirs"
 
         def judged(make):
@@ -162,6 +164,7 @@ def adapter_verdicts(kind: str) -> list[tuple[str, str]]:
                 return "WRONG" if make is ours else "refused", f"by peft: {' '.join(str(error).split())[:150]}"
             return ("right", "") if abs(here - there) < 2e-5 * there else ("WRONG", f"the loss is {here}, not {there}")
 
+        as_trained = {}
         usual = [f"--block_size={_LENGTH}", "--batch_size=2", "--device=cpu", "--dataset=./data", "--threads=1"]
         try:
             tiny(kind).save_pretrained("base")

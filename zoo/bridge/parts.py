@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from common.errors import Refusal
 from layers import meter
 from layers.architecture import AttentionKind
-from layers.lora import MAMBAS_IN_PEFT
+from layers.lora import NOT_IN_PEFT
 from layers.notes import Notes
 from layers.unit import Template, Unit, Weights, bound
 from model import GPT
@@ -94,10 +94,9 @@ class Decoder:
         called: set[nn.Module] = set()
         with nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
             operations = self._trace(i, x, arguments)
-        refused_by_peft = ("out_proj",) if self.text_config["model_type"] in MAMBAS_IN_PEFT else ()
-        usual = [
-            name for name in projections if layer.get_submodule(name) in called and not name.endswith(refused_by_peft)
-        ]
+        not_in_peft = NOT_IN_PEFT.get(self.text_config["model_type"])
+        usual = [name for name in projections if layer.get_submodule(name) in called]
+        usual = [name for name in usual if not_in_peft not in name.split(".")]
         transposed = any(projections.values()) or any(getattr(m, "is_transposed", False) for m in layer.modules())
         block = self._unit(f"block{i}", _block, layer, stored(layer), prefix=f"{self.layers_path}.{i}.")
         self.blocks.append(replace(block, projections=tuple(usual), transposed=transposed))
