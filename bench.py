@@ -9,12 +9,15 @@ if __name__ == "__main__":  # these must come before torch is imported
 
 import json
 from pathlib import Path
+from typing import Any
 
 from benchmarks import adam, calibration, gradcheck, memory, predict, rates, step
 from benchmarks.options import Options
+from checkpoint.folder import open_folder
 from common.options import parse
 from configure import settings
 from engine.ranks import Ranks
+from runs import defaults
 
 MODES = {
     "adam": adam.run,
@@ -33,7 +36,9 @@ def main(argv: list[str]) -> None:
         if flag is None and not (word.endswith(".py") or "=" in word or Path(word).is_file()):
             modes = ", ".join([*MODES, "gradcheck"])
             raise Refusal(f"{word} is no mode or config file. A mode comes first, and the modes are {modes}")
-    options, _ = settings.read(argv, Options)
+    options: Any
+    options, given = settings.read(argv, Options)
+    options = defaults.for_the_job(options, given, open_folder(options.init_from) if options.pretrained else None)
     if Ranks().size > 1:
         raise Refusal("bench.py measures one process; under torchrun, read tokens/s from train.py")
     for path in filter(None, (options.json, options.trace, options.plot)):

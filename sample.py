@@ -54,6 +54,7 @@ class Options:
     tokenizer: str | None = option(None, "bytes, gpt2, a name or a folder, for a model that has no tokenizer")
     device: str | None = option(None, "cpu, cuda or cuda:N (default: cuda where there is one)")
     dtype: Literal["bfloat16", "float32"] | None = option(None, "of compute (default: bfloat16 on a GPU that has it)")
+    threads: int | None = option(None, "CPU threads (default: all the cores)", 1, 2**16)
     thinking: bool | None = option(None, "with chat: turns reasoning on or off (default: the template's)")
     tools: str | None = option(None, "with chat: a JSON file of the tools that the model is offered")
     template_args: str | None = option(None, "with chat: further variables for the chat template, as a JSON object")
@@ -128,7 +129,7 @@ def _sample(options: Options, reading: ExitStack) -> None:
     config = families.text_of(folder.config)
     stops = {*(tokenizers.stop_ids(generation) or tokenizers.stop_ids(config)), tokenizer.eos_token_id}
     longest = len(prompt) + options.max_new_tokens
-    context = min(longest, config.get("max_position_embeddings") or config.get("n_positions") or longest)
+    context = min(longest, families.context_of(folder.config) or longest)
 
     decode = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     before = decode(prompt)
@@ -141,7 +142,7 @@ def _sample(options: Options, reading: ExitStack) -> None:
     samples: list[list[int]] = [[] for _ in range(options.num_samples)]
     going = set(range(options.num_samples))
     shown = 0  # characters of the first sample
-    with open_engine(_plan(options, folder, context)) as engine:
+    with open_engine(_plan(options, folder, context), options.threads) as engine:
         fill_weights(engine, folder)
         reading.close()
         for chosen in generate(options, engine, folder.model, prompt, context, len(tokenizer)):

@@ -14,7 +14,6 @@ if __name__ == "__main__":  # these must come before torch is imported
     quit_on_ctrl_c()
     limit_openmp_spinning()
 
-import contextlib
 import math
 import sys
 
@@ -67,7 +66,7 @@ def loop(run: Run, report: Report, saver: Saver) -> None:
             with report.paused():
                 figures = run.validation()
             report.evaluation(**figures)
-            saver.evaluated(figures["val_loss"])
+            saver.evaluated(figures)
 
         # save, and stop at the end or when asked to
         with report.paused():
@@ -87,16 +86,17 @@ def loop(run: Run, report: Report, saver: Saver) -> None:
 
 def main(argv: list[str]) -> None:
     with forgiving_output():
-        with open_run(*read(argv)) as run, contextlib.ExitStack() as stack:
+        with open_run(*read(argv)) as run:
             if run is None:  # a dry run, or a merge
                 return
-            report = stack.enter_context(contextlib.closing(Report(run)))
-            if run.settings.eval_only:
-                report.evaluation(**run.validation())
-                return
-            saver = Saver(run, report)
-            with saver.catching_signals():
-                loop(run, report, saver)
+            with Report(run) as report:
+                if run.settings.eval_only:
+                    report.evaluation(**run.validation())
+                    return
+                saver = Saver(run, report)
+                with saver.catching_signals():
+                    loop(run, report, saver)
+                report.failed = saver.diverged
         if not run.finished:
             say("stopped early; --init_from=resume continues the run, as does the same command without --overwrite")
             sys.exit(128 + saver.stopped_by)

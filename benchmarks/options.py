@@ -49,7 +49,7 @@ class Options(Settings):
 
 def plan_for(settings: Settings) -> tuple[Folder | None, Plan]:
     """Returns the weights that a new run would load, if any, and its plan. One that does not fit is refused."""
-    source = find_source(replace(settings, overwrite=True), {})
+    source = find_source(replace(settings, overwrite=True), vars(settings))
     plan = fit(source.work, machine_for(settings, Ranks()))
     require_fit(settings, plan)
     return None if settings.random_init else source.folder, plan

@@ -35,13 +35,15 @@ def by_file(carried: Tensors, sharded: bool) -> dict[str, Tensors]:
     return files
 
 
-def append(carried: Tensors, path: Path) -> None:
-    """Appends the tensors to the file that holds their header."""
-    with open(path, "ab") as file:
+def write(path: Path, header: bytes, carried: Tensors) -> None:
+    with open(path, "wb") as file:
+        file.write(header)
         for tensor in carried.values():
             for block in blocks(tensor):
                 file.write(tensor.read(*block).data)
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # it writes back, and drops what it has
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def checksum(path: Path) -> str:

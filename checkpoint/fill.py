@@ -86,18 +86,18 @@ def fill(states: States, stored: Tensors, moments: bool, trusted: Container[str]
     return tally
 
 
-def checksums_of(stored: Tensors, names: Collection[str]) -> dict[str, str]:
-    """Reads tensors that no state holds in that form. A decoded value that is not finite is refused."""
+def checksums_of(stored: Tensors, names: Collection[str], finite: bool = True) -> dict[str, str]:
+    """Reads tensors that no state holds in that form. With `finite`, a decoded value that is not is refused."""
     tally = checksums.Tally()
 
     def add(name: str, offset: int, n: int) -> None:
         bits = stored[name].read(offset, n)
         tally.add(name, bits, offset)
-        if stored[name].dtype == "F32" and not tensors.finite(bits, "F32"):
+        if stored[name].dtype == "F32" and finite and not tensors.finite(bits, "F32"):
             raise Refusal(f"{stored[name].path}: {name} holds a non-finite value")
 
     blocks = [(name, *block) for name in names for block in tensors.blocks(stored[name])]
     with thread_pool(min(16, host.cores())) as pool:
         done = pool.map(lambda block: add(*block), blocks)
-        list(tqdm(done, "checking the base", len(blocks), delay=1, leave=False, disable=None))
+        list(tqdm(done, "checking", len(blocks), delay=1, leave=False, disable=None))
     return tally.totals()

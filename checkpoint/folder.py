@@ -4,6 +4,7 @@
     model-UNIT.safetensors    the weights: fp32, or the nearest bf16
     optimizer/UNIT.state      NAME.m, NAME.v and, beside bf16, NAME.lo; safetensors too, but no hub client fetches it
     optimizer/state.json      the format version, what the run records about itself, and the checksums
+    reference.json            which model the objective compares with, if it has a reference
 
 With adapters, peft's two files stand in place of the config and the weights.
 """
@@ -29,6 +30,7 @@ from zoo.names import TensorNames
 
 FORMAT = 1
 STATE = "optimizer/state.json"
+REFERENCE = "reference.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 PROCESSOR_FILES = (  # of a model that also sees; they are carried along unread
@@ -104,8 +106,9 @@ class Folder:
 
     def damaged(self, path: Path) -> Refusal:
         return Refusal(
-            f"{path} is damaged: it has changed since it was saved. Put a good copy in its place, or take the "
-            f"weights as they are into a new run, with --init_from={self.name} and another out_dir"
+            f"{path} is damaged: it has changed since it was saved. Put a good copy in its place. Or move "
+            f"{self.name}/optimizer away, and take the weights as they are into a new run, with "
+            f"--init_from={self.name} and another out_dir"
         )
 
     def carried_bytes(self, frozen: Collection[str], itemsize: int) -> int:

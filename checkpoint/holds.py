@@ -1,7 +1,7 @@
-"""What keeps a checkpoint from being removed: a process that is reading it, or adapters that were trained on it.
+"""What keeps a checkpoint from being removed: a process that is reading it, or a run that depends on it.
 
-A reader holds a shared lock, which the system drops if it dies. Adapters leave a note in their base's folder. Only the
-user removes a note, as adapters that have been moved cannot be told from adapters that have been deleted.
+A reader holds a shared lock, which the system drops if it dies. A run leaves a note in the folder of its adapters'
+base, its reference or its teacher. Only the user removes a note, as a moved run looks just like a deleted one.
 """
 
 import contextlib

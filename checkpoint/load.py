@@ -40,14 +40,14 @@ def load(folder: Folder, states: States, ranks: Ranks, optimizer: bool = False) 
     """Fills the host state with the weights, and with Adam's moments too if asked. All ranks must call this.
 
     The dtypes need not agree. An adapter is merged into its base, unless `states` have its tensors. A wrong checksum
-    is refused with the moments, and is a warning without them.
+    is refused, unless only low halves have it.
     """
     # An adapter belongs to its base's weights as peft reads them, and so without their low halves.
     loaded, changed = _load(folder, states, ranks, optimizer, low_halves=not (folder.adapter or _has_adapters(states)))
     for path in changed:
-        if optimizer:
+        if optimizer or path.suffix != ".state":
             raise folder.damaged(path)
-        warn(f"{path} has changed since it was saved; the weights are taken as they are")
+        warn(f"{path} has changed since it was saved; the weights are taken without it, in bfloat16")
     if changed:  # a low half makes sense only beside the high half that it was saved with
         loaded, _ = _load(folder, states, ranks, optimizer, low_halves=False)
     return loaded

@@ -3,7 +3,7 @@
 Each checkpoint is a folder of its own, with a manifest that lists the files that nanomega wrote there. The manifest
 is written first, as `unfinished.json`, and takes its real name once all else is on the disk. Only then does a link
 move, and only after that is anything older removed. The links are a convenience: the manifests can restore them.
-What is being read, and the weights that adapters need, stay: see holds.py.
+What is being read, and the weights that other runs need, stay: see holds.py.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from checkpoint import holds, save
 from checkpoint.folder import FORMAT, INDEX, SIDE_FILES, STATE, holds_a_model
 from checkpoint.save import SaveAs
-from common import host, hub
+from common import host, hub, locks
 from common.errors import Refusal
 from common.formatting import gb
 from engine.disk import sync
@@ -123,7 +123,7 @@ class OutDir:
     def lock(self, stack: contextlib.ExitStack) -> None:
         """Keeps other runs out until `stack` closes. The system drops the lock of a process that dies."""
         try:
-            stack.enter_context(host.locked(self.path / ".lock", f"another run is using out_dir {self.path}"))
+            stack.enter_context(locks.locked(self.path / ".lock", f"another run is using out_dir {self.path}"))
         except OSError as error:
             raise Refusal(f"out_dir {self.path} cannot be written to: {error.strerror}") from None
         self._lock = (self.path / ".lock").stat()
@@ -160,14 +160,17 @@ class OutDir:
                 f"out_dir {self.path} cannot hold symbolic links ({error.strerror}), which checkpoints need; "
                 "choose one on another file system, or --save=False"
             ) from None
-        used = sum(_size(folder / "optimizer" if holds.notes(folder) else folder) for folder in self._folders())
-        free = shutil.disk_usage(host.existing(self.path)).free + (used if in_place else 0)
+        free = shutil.disk_usage(host.existing(self.path)).free + (self.used() if in_place else 0)
         if free < needed:
             raise Refusal(
                 f"too little disk in {self.path}: checkpoints need {gb(needed)}, and {gb(free)} is free; choose "
                 "another out_dir, --save_optimizer=False (which cannot be resumed), or --save=False"
                 + self._kept_bases()
             )
+
+    def used(self) -> int:
+        """Returns the bytes here that later checkpoints will replace."""
+        return sum(_size(folder / "optimizer" if holds.notes(folder) else folder) for folder in self._folders())
 
     def tidy(self) -> None:
         """Restores lost links, and removes what a killed save has left."""
@@ -246,13 +249,13 @@ class OutDir:
         return f"{verb} step {progress.iter} to {self.path / manifest.links[0]}: {size} in {seconds:.1f} s" + kept
 
     def _kept_bases(self) -> str:
-        """Returns a line for each checkpoint that adapters need."""
+        """Returns a line for each checkpoint that other runs need."""
         lines = ""
         for folder in self._folders():
             if notes := holds.notes(folder):
                 lines += (
-                    f"\n{folder} stays ({gb(_size(folder))}) as the base of the adapters in "
-                    f"{', '.join(notes.values())}; once those are merged or deleted, remove {' '.join(map(str, notes))}"
+                    f"\n{folder} stays ({gb(_size(folder))}) as the base, reference or teacher of the runs in "
+                    f"{', '.join(notes.values())}; once they no longer need it, remove {' '.join(map(str, notes))}"
                 )
         return lines
 

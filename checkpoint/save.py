@@ -1,16 +1,19 @@
 """Writes the host state as a model's or an adapter's folder. Each rank writes its own shard, a block at a time."""
 
-import os
+import contextlib
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
 
 from checkpoint import adapter, carried, checksums, tensors
 from checkpoint.folder import INDEX, STATE
 from checkpoint.tensors import Header, Stored, Tensors, dtype_of
 from common import fingerprint, host, hub
 from common.errors import Refusal
-from engine.disk import sync
+from engine.disk import Output, sync
 from engine.ranks import Ranks
 from engine.state import HostState, Planes, States, each_block, raw, thread_pool
 from zoo.names import TensorNames
@@ -84,7 +87,7 @@ def write(folder: Path, states: States, files: hub.Files, ranks: Ranks, optimize
     states = saved_states(states, save_as)
     contents = _contents(states, optimizer, save_as)
     headers = {file: tensors.header(header) for file, header in contents.items()}
-    beginnings = {name: data for name, data in (files | headers | _index(contents)).items() if name != STATE}
+    small_files = {name: data for name, data in (files | _index(contents)).items() if name != STATE}
     copies = carried.by_file(save_as.carried, save_as.sharded)
     stored: dict[str, Stored] = {}
     for file in headers.keys() - copies.keys():
@@ -95,15 +98,22 @@ def write(folder: Path, states: States, files: hub.Files, ranks: Ranks, optimize
             if first in stored:
                 stored[state.unit.prefix + name] = stored[first]
     tally = checksums.Tally()
+    outputs: dict[Path, Output] = {}
 
     def create() -> None:
-        for name, data in beginnings.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "optimizer" if optimizer else folder).mkdir(parents=True, exist_ok=True)
+        for name, data in small_files.items():
             (folder / name).write_bytes(data)
-        for file in headers.keys() - copies.keys():  # a write that lengthens a file would keep all others waiting
-            os.truncate(folder / file, len(headers[file]) + _size(contents[file]))
+            sync(folder / name)
         with thread_pool(min(4, host.cores())) as pool:
-            list(pool.map(carried.append, copies.values(), [folder / file for file in copies]))
+            list(pool.map(lambda file: carried.write(folder / file, headers[file], copies[file]), copies))
+
+    def open_outputs(stack: contextlib.ExitStack, *names: str) -> None:
+        for file in headers.keys() & names:
+            output = Output(folder / file, len(headers[file]) + _size(contents[file]), ranks.size > ranks.local_size)
+            outputs[folder / file] = stack.enter_context(contextlib.closing(output))
+            if ranks.rank == 0:
+                output.write(np.frombuffer(headers[file], np.uint8), 0)
 
     def write_block(state: HostState, tensor: str, offset: int, planes: Planes) -> None:
         if save_as.adapter:  # it is small enough to be stored in fp32
@@ -111,17 +121,19 @@ def write(folder: Path, states: States, files: hub.Files, ranks: Ranks, optimize
         for suffix, plane in zip(("", ".lo", ".m", ".v"), planes):
             name = state.unit.prefix + tensor + suffix
             if plane is not None and name in stored:
-                stored[name].write(offset, plane)
-                if name in save_as.twins:
-                    stored[save_as.twins[name]].write(offset, plane)
+                for place in {stored[name], stored[save_as.twins.get(name, name)]}:
+                    outputs[place.path].write(raw(plane), place.start + offset * plane.itemsize)
                 if not tensors.finite(raw(plane), stored[name].dtype):
                     raise NotFinite(f"{name} holds a non-finite value")
                 tally.add(name, raw(plane), offset)
 
     def fill() -> None:
-        each_block(states, write_block, "saving", write=False, size=tensors.AT_ONCE)
-        for name in beginnings:
-            sync(folder / name)
+        with contextlib.ExitStack() as for_all_segments:
+            open_outputs(for_all_segments, adapter.WEIGHTS)
+            for segment, state in tqdm(states.items(), "saving", delay=1, leave=False, disable=None):
+                with contextlib.ExitStack() as stack:
+                    open_outputs(stack, f"model-{segment}.safetensors", f"optimizer/{segment}.state")
+                    each_block({segment: state}, write_block, segment, write=False, size=tensors.AT_ONCE)
 
     def seal(sums: dict[str, str]) -> None:
         if STATE in files:

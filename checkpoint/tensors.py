@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from common.errors import Refusal
-from engine.disk import read_into, write_from
+from engine.disk import read_into
 from engine.state import raw
 from layers.quantised import TABLES
 
@@ -36,9 +36,6 @@ class Stored(NamedTuple):
         """Reads the bit patterns of n elements, in `to` if that is given."""
         bits = np.empty(n, f"u{BYTES[self.dtype]}") if to is None else raw(to)
         return read_into(bits, self.path, self.start + offset * bits.itemsize)
-
-    def write(self, offset: int, values: torch.Tensor) -> None:
-        write_from(raw(values), self.path, self.start + offset * values.itemsize)
 
 
 class Joined:

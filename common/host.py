@@ -13,10 +13,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
-from common.errors import Refusal
-
 RAM_BACKED = ("tmpfs", "ramfs", "devtmpfs")  # file systems
 _ROOT = Path("/")
 
@@ -60,11 +56,21 @@ def limit_openmp_spinning() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
+def _slurm_allocation() -> int:
+    """Returns the bytes that this job was given on this node, or 0. Some clusters enforce that without a cgroup."""
+    names = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE")
+    per_node, per_cpu, cpus = (int(os.environ.get(name) or 0) for name in names)
+    return (per_node or per_cpu * cpus) * 2**20
+
+
 def free_memory() -> int:
     """Returns the bytes of RAM that this process can still take. The page cache counts as free."""
     free = _field(_read(_ROOT / "proc/meminfo"), "MemAvailable") * 1024
+    if allocated := _slurm_allocation():
+        free = min(free, allocated - 1024 * _field(_read(_ROOT / "proc/self/status"), "RssAnon"))
+    limits = (("max", "current", ""), ("high", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_"))
     for group in _groups("memory"):
-        for limit, usage, total in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
+        for limit, usage, total in limits:
             if (most := _read(group / f"memory.{limit}")).isdigit():
                 stat = _read(group / "memory.stat")
                 cache = _field(stat, f"{total}inactive_file") + _field(stat, f"{total}active_file")
@@ -118,17 +124,3 @@ def volunteer_for_the_oom_killer() -> None:
     """If memory runs out, the system should end this process and no other."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-@contextlib.contextmanager
-def locked(path: Path, refusal: str, wait: bool = False) -> Iterator[None]:
-    """Keeps other processes out. The system drops the lock of one that dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(path, timeout=-1 if wait else 0))
-        except filelock.Timeout:
-            raise Refusal(refusal) from None
-        except NotImplementedError:  # a file system without locks
-            path.touch()
-        yield

@@ -1,6 +1,7 @@
 """Fine-tunes a chat model on conversations, however few or many. Give your own init_from and dataset.
 
-On a GPU, raise step_tokens to 40k if you can. With --lora_rank=16, take ten times the learning rate.
+On a GPU, raise step_tokens to 40k if you can. block_size follows the data, and the learning rate is 2e-5, or ten
+times that with --lora_rank=16.
 """
 
 out_dir = "out-chat"
@@ -9,10 +10,8 @@ dataset = "chats"
 
 epochs = 2
 step_tokens = 8192
-block_size = 2048
 batch_size = 2
 
-learning_rate = 2e-5
 warmup_ratio = 0.05
 weight_decay = 0.0
 

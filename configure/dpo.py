@@ -2,7 +2,8 @@
 
 python data/prepare.py YOUR_PAIRS.jsonl --pairs=True --out=data/pairs --tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct
 
-The model is its own reference. With --lora_rank=16, take ten times the learning rate.
+The model is its own reference. block_size follows the data, and the learning rate is 1e-6, or ten times that with
+--lora_rank=16.
 """
 
 out_dir = "out-dpo"
@@ -13,11 +14,9 @@ objective = "dpo"
 dpo_beta = 0.1
 
 epochs = 1
-block_size = 1024
 batch_size = 2  # pairs in a micro-batch
 gradient_accumulation_steps = 16
 
-learning_rate = 1e-6
 warmup_ratio = 0.1
 weight_decay = 0.0
 

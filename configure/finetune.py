@@ -5,6 +5,7 @@ host    134.5M x 16 B = 2.2 GB in float32. On a GPU, add --step_tokens=32768 --b
 
 out_dir = "out-finetune"
 init_from = "HuggingFaceTB/SmolLM2-135M"
+dataset = "stdlib"  # Python's own source
 
 gradient_accumulation_steps = 1
 batch_size = 4

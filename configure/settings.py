@@ -1,5 +1,8 @@
 """Every setting of a training run, with its type, range and default.
 
+The defaults here are for a small model from scratch. runs/defaults.py has those that follow the job, which --help
+marks with a star.
+
 An option may also declare:
 
     replaces    another setting that says the same in other terms; of the two, the later one given counts
@@ -14,6 +17,7 @@ An option may also declare:
 """
 
 import math
+import sys
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
@@ -26,18 +30,23 @@ from layers.objectives import OBJECTIVES
 from model import GPT
 from zoo import forks
 
+_EVAL_EXAMPLES, _EVAL_TOKENS = 160, 2**18  # by default, an evaluation during a run stops at whichever comes first
+
 
 @dataclass(frozen=True)
 @forks.with_added_fields
 class Settings:
-    """usage: python train.py [CONFIG.py ...] [--key=value ...], applied left to right"""
+    """usage: python train.py [CONFIG.py ...] [--key=value ...], applied left to right
+
+    A default with a * follows the job and the data; docs/settings.md says how.
+    """
 
     out_dir: str = option("out", "where the log and the checkpoints go", resume="command", topic="The run")
     init_from: str = option("scratch", "scratch, resume, a folder, or NAME[@REVISION] on the hub", resume="command")
     random_init: bool = option(False, "init_from gives only the architecture", resume="fixed", needs="pretrained")
-    dataset: str = option("stdlib", "a name under data/, or a folder; stdlib is Python's own source", resume="data")
+    dataset: str = option("stdlib", "a name under data/, or a folder; a published model needs one", resume="data")
     seed: int = option(1337, "for the weights, the data order and dropout", 0)
-    max_iters: int = option(800, "optimizer steps in the whole run", 0, 2**63, resume="free", replaces="epochs")
+    max_iters: int = option(800, "* optimizer steps in the whole run", 0, 2**63, resume="free", replaces="epochs")
     epochs: float | None = option(None, "passes over the data, in place of max_iters", 0, 10**7, resume="free")
 
     n_layer: int = option(4, "blocks", 1, 2000, resume="model", topic="A model from scratch")
@@ -52,14 +61,14 @@ class Settings:
     rope_theta: float = option(10000.0, "the base of the rotary positions", 1, resume="model")
     bias: bool = option(False, "nanoGPT's setting, which can only be False; see qkv_bias")
 
-    block_size: int = option(128, "tokens in a sequence", 1, 2**26, topic="A step")
+    block_size: int = option(128, "* tokens in a sequence", 1, 2**26, topic="A step")
     batch_size: int = option(8, "sequences, or pairs, in a micro-batch", 1, 2**20)
     gradient_accumulation_steps: int = option(1, "micro-batches, over all ranks", 1, 2**24, replaces="step_tokens")
     step_tokens: int | None = option(None, "a step takes the next whole sequences that fit in this many", 1, 2**34)
 
-    learning_rate: float = option(3e-3, "the peak learning rate", 0, topic="The optimizer")
+    learning_rate: float = option(3e-3, "* the peak learning rate", 0, topic="The optimizer")
     decay_lr: bool = option(True, "warm up, then follow the schedule; False keeps the learning rate constant")
-    warmup_iters: int = option(50, "steps of linear warm-up", 0, 2**63, replaces="warmup_ratio", needs="decay_lr")
+    warmup_iters: int = option(50, "* steps of linear warm-up", 0, 2**63, replaces="warmup_ratio", needs="decay_lr")
     warmup_ratio: float | None = option(None, "the warm-up as a fraction of the run", 0, 1, needs="decay_lr")
     schedule: Literal["cosine", "linear", "wsd"] = option("cosine", "wsd decays over the last fifth", needs="decay_lr")
     lr_decay_iters: int | None = option(None, "where the decay ends (default: last step)", 0, 2**63, needs="decay_lr")
@@ -87,8 +96,8 @@ class Settings:
     freeze: str | None = option(None, "patterns over tensors' names, with commas between them", resume="fixed")
 
     eval_interval: int = option(200, "steps between evaluations", 1, resume="free", topic="Evaluation and the log")
-    eval_iters: int = option(20, "batches in an evaluation; 0 turns evaluation off", 0, resume="free")
-    more_val: str | None = option(None, "more data sets to evaluate on, with commas", resume="free", needs="eval_iters")
+    eval_iters: int | None = option(None, "* batches in an evaluation; 0 turns evaluation off", 0, resume="free")
+    more_val: str | None = option(None, "more data sets to evaluate on, with commas", resume="free", needs="evaluates")
     eval_only: bool = option(False, "log one evaluation and exit", resume="command")
     log_interval: int = option(10, "steps between printed lines; log.jsonl gets every step", 1, resume="free")
     wandb_log: bool = option(False, "log to Weights & Biases too", resume="free")
@@ -98,7 +107,7 @@ class Settings:
     save: bool = option(True, "write checkpoints", resume="free", topic="Checkpoints")
     save_minutes: float = option(60.0, "minutes between timed checkpoints; 0 turns them off", 0, resume="free")
     always_save_checkpoint: bool = option(
-        True, "False: evaluations save the best only", resume="free", needs="eval_iters"
+        True, "False: evaluations save the best only", resume="free", needs="evaluates"
     )
     keep_checkpoints: int = option(1, "how many checkpoints' weights stay", 1, 2**31, needs="save")
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed", needs="save")
@@ -130,6 +139,21 @@ class Settings:
     def trains(self) -> bool:
         """Whether the run has any use for an optimizer. One that only converts or merges a model has none."""
         return not self.eval_only and bool(self.max_iters or self.epochs or self.save_optimizer or self.lora_rank)
+
+    @property
+    def fine_tunes(self) -> bool:
+        return self.pretrained and not self.random_init
+
+    @property
+    def evaluates(self) -> bool:
+        return self.eval_iters != 0
+
+    @property
+    def eval_examples(self) -> int:
+        """How many examples an evaluation takes, if there are that many."""
+        if self.eval_iters is not None:
+            return self.eval_iters * self.batch_size
+        return sys.maxsize if self.eval_only else min(_EVAL_EXAMPLES, math.ceil(_EVAL_TOKENS / self.block_size))
 
     @property
     def pairs(self) -> bool:
@@ -197,8 +221,11 @@ def complete(settings: Settings) -> Settings:
     if not settings.lora_rank and (settings.lora_alpha or settings.lora_targets or settings.lora_modules_to_save):
         raise Refusal("lora_alpha, lora_targets and lora_modules_to_save need a lora_rank")
     if settings.step_tokens and settings.step_tokens < settings.block_size:
-        raise Refusal(f"step_tokens={settings.step_tokens} must hold a sequence of block_size={settings.block_size}")
-    if settings.eval_only and not settings.eval_iters:
+        raise Refusal(
+            f"step_tokens={settings.step_tokens} must hold a sequence of block_size={settings.block_size}; give "
+            f"--step_tokens={settings.block_size} or a lower block_size"
+        )
+    if settings.eval_only and not settings.evaluates:
         raise Refusal("eval_only has nothing to do with eval_iters=0")
     return settings
 

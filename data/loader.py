@@ -55,13 +55,30 @@ def describe(name: str) -> store.Meta:
     return store.Meta(256 if name == "stdlib" else None)
 
 
-def sequence_lengths(name: str, block_size: int) -> np.ndarray | None:
-    """Returns the tokens in each sequence of a data set of conversations, if that exists."""
+def _index(name: str, split: str) -> np.ndarray | None:
+    """Returns the index of a data set of conversations, if that exists. `Split` names what is wrong with one."""
     folder = find(name)
-    if not (folder and describe(name).conversations and (folder / "train.idx").exists()):
+    if not (folder and describe(name).conversations and (folder / f"{split}.idx").exists()):
         return None
-    index = np.fromfile(folder / "train.idx", np.int64)
-    return (_spans(index, block_size)[:, 1] - 1).clip(1, block_size) if len(index) and len(index) % 2 == 0 else None
+    index = np.fromfile(folder / f"{split}.idx", np.int64)
+    return index if len(index) and len(index) % (4 if describe(name).pairs else 2) == 0 else None
+
+
+def sequence_lengths(name: str, block_size: int) -> np.ndarray | None:
+    """Returns the tokens in each sequence of a data set of conversations."""
+    index = _index(name, "train")
+    return None if index is None else (_spans(index, block_size)[:, 1] - 1).clip(1, block_size)
+
+
+def length_of_nearly_all(name: str) -> int:
+    """Returns a block_size that holds 99% of each split's conversations or pairs whole, or 0 if there are none."""
+    needed = 0
+    for index in (_index(name, split) for split in ("train", "val")):
+        if index is not None and index[1::2].any():
+            lengths = np.diff(index[0::2], prepend=0)[index[1::2] > 0] - 1  # documents are cut up anyway
+            lengths = lengths.reshape(-1, 2).max(1) if describe(name).pairs else lengths
+            needed = max(needed, int(np.quantile(lengths, 0.99, method="higher")))
+    return needed
 
 
 def target_share(name: str) -> float:
@@ -286,14 +303,19 @@ class Split:
         return Sequences(items)
 
 
+def is_missing(name: str, tokenizer_name: str = "gpt2") -> str:
+    """Says that a data set does not exist, and how to make it."""
+    how = f". To make it: python data/prepare.py FILES --out=data/{Path(name).name} --tokenizer={tokenizer_name}"
+    if name == "fineweb-edu":
+        how = _FINEWEB.format(tokenizer_name)
+    return f"no data set {name}: there is no train.bin in {name} or in data/{Path(name).name}{how}"
+
+
 class Dataset:
     def __init__(self, name: str, model: Any = None) -> None:
         folder = find(name) or (_standard_library(model) if name == "stdlib" else None)
         if folder is None:
-            how = "; data/prepare.py makes one"
-            if name == "fineweb-edu":
-                how = _FINEWEB.format(model.name if model else "gpt2")
-            raise Refusal(f"no data set {name}: there is no train.bin in {name} or in data/{Path(name).name}{how}")
+            raise Refusal(is_missing(name, model.name if model else "gpt2"))
         self.folder = folder
         self.meta, self.tokenizer = store.read_meta(folder)
 

@@ -22,7 +22,7 @@ if __name__ == "__main__":
 import numpy as np
 from tqdm import tqdm
 
-from common import host, hub
+from common import hub, locks
 from common.options import option, parse
 from data import chat, converting, fields, files, mixing, pairs, records, store, tokenizer, workers
 from data.records import Unusable
@@ -242,7 +242,7 @@ def _chat_template(name: str | None) -> str | None:
 
 @contextlib.contextmanager
 def locked(out: Path, wait: bool = False) -> Iterator[None]:
-    with host.locked(out / ".lock", f"another run is preparing {out}", wait):
+    with locks.locked(out / ".lock", f"another run is preparing {out}", wait):
         try:
             yield
         finally:

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from common import fingerprint, host, hub
+from common import fingerprint, host, hub, locks
 from common.errors import Refusal
 
 FORMAT = 1
@@ -33,14 +33,17 @@ def _hash(sequence: Sequence) -> int:
 
 
 class Scores:
-    """Holds `width` values for each target."""
+    """Holds `width` values for each target. Where the data set is read-only, further scores go to the cache."""
 
-    def __init__(self, data: Path, about: dict[str, Any], width: int) -> None:
+    def __init__(self, data: Path, about: dict[str, Any], width: int, only_reads: bool = False) -> None:
         self._about = about | {"format": FORMAT}
         self._width = width
-        key = fingerprint.of_record(self._about)
-        writable = os.access(data, os.W_OK) or (data / "scores" / key).exists()
-        self.folder = (data if writable else host.cache_dir()) / "scores" / key
+        self.folder = data / "scores" / fingerprint.of_record(self._about)
+        self._earlier: Scores | None = None
+        places = (host.existing(self.folder), *self.folder.glob("*"))
+        if not (only_reads or all(os.access(place, os.W_OK) for place in places)):
+            self._earlier = Scores(data, about, width, only_reads=True)
+            self.folder = host.cache_dir() / "scores" / self.folder.name
         self._fd: int | None = None
         self.refresh()
 
@@ -70,10 +73,12 @@ class Scores:
         return place if place < len(self._hashes) and self._hashes[place] == key else None
 
     def __contains__(self, sequence: Sequence) -> bool:
-        return self._place(sequence) is not None
+        return self._place(sequence) is not None or (self._earlier is not None and sequence in self._earlier)
 
     def __getitem__(self, sequence: Sequence) -> np.ndarray:
         """Returns (T, width), and 0 where there is no target."""
+        if self._earlier is not None and sequence in self._earlier:
+            return self._earlier[sequence]
         place = self._place(sequence)
         trained = sequence[1] >= 0
         data = b""
@@ -87,7 +92,7 @@ class Scores:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with host.locked(self.folder / ".lock", "", wait=True):
+        with locks.locked(self.folder / ".lock", "", wait=True):
             yield
 
     def add(self, scored: list[tuple[Sequence, np.ndarray]]) -> None:

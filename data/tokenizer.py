@@ -134,6 +134,25 @@ def check_same(data: hub.Files, model: hub.Files, data_name: str, model_name: st
             )
 
 
+def misread_token(held: dict[int, str], model: hub.Files, may_be_new: bool) -> str | None:
+    """`held` has the special tokens in some data. Says which of them means something else to the model, if any does.
+
+    With `may_be_new`, a token may take an id that the model has no use for, as when a base model learns to chat.
+    """
+    if not (held and "tokenizer.json" in model):
+        return None
+    special = added_tokens(model)
+    own = {i: token for token, i in vocabulary(model).items()} | special
+    config = hub.parse_json(model.get("tokenizer_config.json", b"{}"), "tokenizer_config.json")
+    in_use = repr([config.get(key) for key in ("chat_template", "bos_token", "eos_token")])
+    in_use += model.get("chat_template.jinja", b"").decode()
+    for i, token in held.items():
+        is_free = i not in own or (i in special and own[i] not in in_use)
+        if own.get(i) != token and (token in own.values() or not (may_be_new and is_free)):
+            return f"the data's {token} has the id {i}, which is {own.get(i, 'no token')} to that model"
+    return None
+
+
 def stop_ids(config: dict[str, Any]) -> list[int]:
     ids = config.get("eos_token_id")
     return [] if ids is None else as_list(ids)

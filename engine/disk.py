@@ -1,6 +1,7 @@
 """Direct I/O, and the scratch file behind `state_dir`, which is read ahead and written behind a window at a time."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import host
+from common import host, locks
 from common.errors import Refusal
 from engine.device import host_empty
 
@@ -63,25 +64,43 @@ def _bounce_buffer() -> np.ndarray:
     return _thread.sectors
 
 
-def write_from(values: np.ndarray, path: Path, start: int) -> None:
-    """Writes to any place in a file. Whole pages bypass the page cache, so no page is ever written in both ways."""
-    data = values.view(np.uint8)
-    with open(path, "r+b", buffering=0) as file:
-        fd = file.fileno()
+class Output:
+    """A file of `size` bytes that threads and ranks write pieces of. It is all on the disk once it is closed.
+
+    It stays open throughout, as a file system over a bucket uploads all of a file whenever it is closed. Whole pages
+    bypass the page cache, so no page is ever written in both ways.
+    """
+
+    def __init__(self, path: Path, size: int, from_several_machines: bool) -> None:
+        # NFS widens a buffered write to whole pages, which would undo another machine's part. O_DSYNC prevents that.
+        self._cached = os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_DSYNC if from_several_machines else 0), 0o666)
+        self._direct = os.open(path, os.O_WRONLY)
+        bypass_cache(self._direct)
+        os.ftruncate(self._cached, size)  # a write that lengthens a file would keep all others waiting
+
+    def write(self, values: np.ndarray, start: int) -> None:
+        data = values.view(np.uint8)
         if start % mmap.PAGESIZE or len(data) % mmap.PAGESIZE:
-            move_bytes(os.pwritev, fd, data.data, start)
-            os.posix_fadvise(fd, start, len(data), os.POSIX_FADV_DONTNEED)  # starts writing back now
+            move_bytes(os.pwritev, self._cached, data.data, start)
+            os.posix_fadvise(self._cached, start, len(data), os.POSIX_FADV_DONTNEED)  # starts writing back now
             return
-        bypass_cache(fd)
         try:
-            move_bytes(os.pwritev, fd, data.data, start)
+            move_bytes(os.pwritev, self._direct, data.data, start)
         except OSError as error:
             if error.errno != errno.EINVAL:  # which says that the memory is misaligned
                 raise
             for done in range(0, len(data), _BOUNCE):
                 sectors = _bounce_buffer()[: len(data) - done]
                 sectors[:] = data[done : done + _BOUNCE]
-                move_bytes(os.pwritev, fd, sectors.data, start + done)
+                move_bytes(os.pwritev, self._direct, sectors.data, start + done)
+
+    def close(self) -> None:
+        try:
+            os.fsync(self._cached)
+            os.posix_fadvise(self._cached, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(self._direct)
+            os.close(self._cached)
 
 
 def read_into(out: np.ndarray, path: Path, start: int) -> np.ndarray:
@@ -105,6 +124,20 @@ def read_into(out: np.ndarray, path: Path, start: int) -> np.ndarray:
     return out
 
 
+def check_state_dir(folder: Path) -> None:
+    if (kind := host.file_system(folder)) in host.RAM_BACKED:
+        raise Refusal(f"state_dir {folder} is RAM-backed ({kind}), so it would save no memory; name a disk")
+
+
+def _allocate(fd: int, start: int, end: int) -> None:
+    """Where a file system cannot set room aside, the file is only lengthened. posix_fallocate would write all of it."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    failed = libc.fallocate(fd, 0, ctypes.c_int64(start), ctypes.c_int64(end - start))
+    if failed and (code := ctypes.get_errno()) not in (errno.EOPNOTSUPP, errno.ENOSYS):
+        raise OSError(code, os.strerror(code))
+    os.ftruncate(fd, end)
+
+
 class Scratch:
     """One process's file in `folder`, which is to hold `nbytes`. It is removed on closing, or by the next run."""
 
@@ -112,16 +145,15 @@ class Scratch:
         self._path = folder / f"nanomega-{secrets.token_hex(8)}.scratch"
         self._end = 0
         self._lock = contextlib.ExitStack()
-        if (kind := host.file_system(folder)) in host.RAM_BACKED:
-            raise Refusal(f"state_dir {folder} is RAM-backed ({kind}), so it would save no memory; name a disk")
+        check_state_dir(folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for old in folder.glob("nanomega-*.scratch"):
-                with contextlib.suppress(Refusal, OSError), host.locked(old.with_suffix(".lock"), "it has an owner"):
+                with contextlib.suppress(Refusal, OSError), locks.locked(old.with_suffix(".lock"), "it has an owner"):
                     _remove(old)
             if (free := shutil.disk_usage(folder).free) < nbytes:
                 raise Refusal(f"state_dir {folder} is too full: {nbytes / 1e9:,.1f} GB needed, {free / 1e9:,.1f} free")
-            self._lock.enter_context(host.locked(self._path.with_suffix(".lock"), "the name is taken"))
+            self._lock.enter_context(locks.locked(self._path.with_suffix(".lock"), "the name is taken"))
             self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError as error:
             raise Refusal(f"state_dir {folder} cannot be written to: {error.strerror}") from None
@@ -137,7 +169,7 @@ class Scratch:
             place.append((self._end, whole_sectors(min(WINDOW, n - start) * width)))
             self._end += place[-1][1]
         try:
-            os.posix_fallocate(self._fd, first, self._end - first)
+            _allocate(self._fd, first, self._end)
         except OSError as error:
             raise Refusal(f"state_dir {self._path.parent} cannot hold the state: {error.strerror}") from None
         return place

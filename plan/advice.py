@@ -11,8 +11,7 @@ from common.cards import CARDS
 from common.errors import Refusal, warn
 from common.formatting import gb
 from common.options import facts_of
-from configure.settings import Settings, settings_of
-from layers.architecture import Model
+from configure.settings import Settings
 from plan.describe import RunLength
 from plan.fit import fit
 from plan.machine import Machine, with_card
@@ -21,6 +20,7 @@ from plan.work import Work
 from zoo.names import TensorNames
 
 _SHORTEST_SEQUENCE = 128
+_IN_WORDS = {"pretrained": "a pretrained model", "evaluates": "evaluation"}
 _RELEASES: dict[str, Any] = {
     "FP8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "MXFP4": {"quant_method": "mxfp4"},
@@ -141,25 +141,13 @@ def _quantised_releases(settings: Settings, work: Work, machine: Machine) -> str
     return f". {'With adapters, a' if needs_adapters else 'A'} release {', and one '.join(verdicts)}"
 
 
-def warn_of_no_effect(settings: Settings, given: dict[str, Any], model: Model) -> None:
-    overruled = [name for name, value in settings_of(model).items() if given.get(name) not in (None, value)]
-    if overruled and settings.init_from not in ("scratch", "resume"):
-        warn(f"no effect: {', '.join(overruled)}, as {settings.init_from} decides the model's architecture")
+def warn_of_no_effect(settings: Settings, given: dict[str, Any]) -> None:
     idle: dict[str, list[str]] = {}
     for name, needs in facts_of(Settings, "needs").items():
         if name in given and given[name] != getattr(Settings, name) and not getattr(settings, needs):
             idle.setdefault(needs, []).append(name)
     for needs, names in idle.items():
-        warn(f"no effect: {', '.join(names)}, without {'a pretrained model' if needs == 'pretrained' else needs}")
-
-
-def warn_of_the_default_rate(settings: Settings, given: dict[str, Any]) -> None:
-    takes_steps = settings.trains and (settings.max_iters or settings.epochs)
-    if settings.pretrained and not settings.random_init and takes_steps and "learning_rate" not in given:
-        warn(
-            f"learning_rate={settings.learning_rate:g} is the default for a small model from scratch, and may ruin "
-            f"{settings.init_from}; fine-tunes usually take about {'2e-4' if settings.lora_rank else '1e-5'}"
-        )
+        warn(f"no effect: {', '.join(names)}, without {_IN_WORDS.get(needs, needs)}")
 
 
 def warn_of_the_schedule(settings: Settings, length: RunLength | None) -> None:

@@ -4,8 +4,10 @@ import math
 import re
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
+from common import host
 from common.formatting import count, duration, gb
 from configure.settings import Settings
 from layers import fla
@@ -50,6 +52,8 @@ def describe(settings: Settings, plan: Plan, disk: Disk, length: RunLength | Non
         older = f"; the weights of {disk.older} more stay" if disk.older else ""
         one = f"a checkpoint is {gb(disk.checkpoint)}, and saving needs two"
         rows["disk"] = f"{gb(disk.total)} in {settings.out_dir}: {one}{older}"
+        if host.file_system(Path(settings.out_dir).expanduser()) in host.RAM_BACKED:
+            rows["disk"] = f"{rows['disk']}. That folder is in RAM, which leaves the host that much less"
     rows["scratch"] = _scratch(plan)
     return "\n".join(_wrapped(name, text) for name, text in rows.items() if text)
 
@@ -136,8 +140,8 @@ def _time(settings: Settings, plan: Plan, disk: Disk, length: RunLength | None) 
     text = f"{plan.work.typical_tokens / step:,.0f} tokens/s: {duration(step)} a step"
     if length or settings.epochs is None:
         steps = length.steps - length.done if length else settings.max_iters
-        evaluations = math.ceil(steps / settings.eval_interval) + 1 if settings.eval_iters else 0
-        evaluated = settings.eval_iters * settings.batch_size / settings.examples  # in steps' worth of examples
+        evaluations = math.ceil(steps / settings.eval_interval) + 1 if settings.evaluates else 0
+        evaluated = settings.eval_examples / settings.examples  # in steps' worth of examples
         evaluation = speed.forward_pass(plan, min(2, evaluated)) * max(1, evaluated / 2)
         timed_saves = steps * step / (60 * settings.save_minutes) if settings.save_minutes else 0
         saves = max(1, evaluations - 1, timed_saves) if settings.save else 0

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from checkpoint.outdir import OutDir
 from common import cards, host
 from common.cards import Card
 from common.errors import Refusal
@@ -40,7 +41,8 @@ def with_card(card: Card, ranks: Ranks) -> Machine:
     return Machine(ranks, host.free_memory(), memory, False, card)
 
 
-def machine_for(settings: Settings, ranks: Ranks) -> Machine:
+def machine_for(settings: Settings, ranks: Ranks, checkpoints: int = 0) -> Machine:
+    """`checkpoints` is the bytes that the run needs in its out_dir, which may be in RAM."""
     gpu_gb, host_gb = settings.gpu_memory_gb, settings.host_memory_gb
     may_be_elsewhere = settings.dry_run and settings.device != "cpu"
     if may_be_elsewhere and settings.machine:
@@ -50,6 +52,9 @@ def machine_for(settings: Settings, ranks: Ranks) -> Machine:
         machine = Machine(ranks, host.free_memory(), unified_memory=False, card=alike[0] if alike else None)
     else:
         machine = this_machine(str(settings.device), ranks)
+        out = OutDir(settings.out_dir, ranks)
+        if settings.save and not settings.eval_only and host.file_system(out.path) in host.RAM_BACKED:
+            machine = machine._replace(host_free=machine.host_free - max(0, checkpoints - out.used()))
     if gpu_gb is not None:
         machine = machine._replace(device_free=int(gpu_gb * 1e9))
     return machine if host_gb is None else machine._replace(host_free=int(host_gb * 1e9))

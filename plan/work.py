@@ -80,7 +80,7 @@ class Work:
             batch_size=settings.batch_size * (2 if settings.pairs else 1),
             accumulation=settings.gradient_accumulation_steps,
             step_tokens=settings.step_tokens,
-            eval_batches=settings.eval_iters,
+            eval_batches=math.ceil(settings.eval_examples / settings.batch_size),
             pairs=settings.pairs,
             variable_length=settings.pairs or any(loader.describe(name).conversations for name in data_sets),
             conversations=settings.pairs or loader.describe(settings.dataset).conversations,

@@ -4,6 +4,9 @@ The step after a save measures that checkpoint's loss on some training examples.
 worse on those very examples. Noise between batches cannot cause that, and overfitting does the opposite.
 That test takes a forward pass, so it is made only when there is a reason to doubt.
 
+With pairs, the chosen replies' cross-entropy is judged too. DPO's loss falls to 0 even in a model that is wrecked, so
+long as the rejected replies sink faster.
+
 A run has also gone bad if its weights have exploded. The loss may hide that: norms that overflow give even odds.
 """
 
@@ -16,6 +19,7 @@ import torch
 from runs.length import examples_in_step
 from runs.run import Run
 
+YARDSTICKS = {"loss": "yardstick", "chosen_loss": "chosen_yardstick"}  # the figures, and their keys in a checkpoint
 _MARGIN = 1.5  # nats: 4.5 times the perplexity
 _GROWTH = 1000  # of the weights' mean size, between two checkpoints
 _LEAST_SIZE = 0.02  # that of new weights, which tensors that start at zero may grow from
@@ -23,7 +27,7 @@ _SAMPLED = 4099  # weights of each unit; a prime, so that they fall in many colu
 
 
 class _ReferenceLoss(NamedTuple):
-    """Checkpoints store these fields in this order, under the key "yardstick"."""
+    """Checkpoints store these fields in this order."""
 
     loss: float
     first_example: int = 0
@@ -36,7 +40,9 @@ class Health:
         self._run = run
         saved = run.record.get("health", {})  # a restart forgets nothing
         # The reference is the lowest loss so far, so that a slow decline cannot pass a save at a time.
-        self._reference = _ReferenceLoss(*saved.get("yardstick", [math.inf, run.progress.rows, 0, run.settings.seed]))
+        none_yet = [math.inf, run.progress.rows, 0, run.settings.seed]
+        figures = list(YARDSTICKS) if run.settings.pairs else ["loss"]
+        self._references = {name: _ReferenceLoss(*saved.get(YARDSTICKS[name], none_yet)) for name in figures}
         self._lr = saved.get("lr", 0.0)
         self._at_a_checkpoint = True
         self._doubt = False
@@ -44,20 +50,22 @@ class Health:
 
     def stepped(self, row: dict, first_example: int) -> None:
         run = self._run
-        if self._at_a_checkpoint and row["loss"] < self._reference.loss:
-            examples = examples_in_step(run.settings, run.train, first_example)
-            self._reference = _ReferenceLoss(row["loss"], first_example, examples, run.settings.seed)
+        for name, reference in self._references.items():
+            if self._at_a_checkpoint and row[name] < reference.loss:
+                examples = examples_in_step(run.settings, run.train, first_example)
+                self._references[name] = _ReferenceLoss(row[name], first_example, examples, run.settings.seed)
         # A step's loss comes before its update, so it says nothing about a learning rate that has only just jumped.
-        self._doubt = self._too_high(row["loss"]) or row["lr"] > 2 * self._lr
+        self._doubt = any(self._too_high(name, row[name]) for name in self._references) or row["lr"] > 2 * self._lr
         self._at_a_checkpoint = False
         self._lr = row["lr"]
 
-    def evaluated(self, val_loss: float) -> None:
-        self._doubt |= self._too_high(val_loss)
+    def evaluated(self, figures: dict[str, Any]) -> None:
+        self._doubt |= any(self._too_high(name, figures[f"val_{name}"]) for name in self._references)
 
     def record(self) -> dict[str, Any]:
         """Returns what the next checkpoint keeps, so that a restart judges alike."""
-        return {"yardstick": self._reference, "lr": self._lr} if self._reference.examples else {}
+        known = {YARDSTICKS[name]: reference for name, reference in self._references.items() if reference.examples}
+        return known | {"lr": self._lr} if known else {}
 
     def saved(self) -> None:
         self._at_a_checkpoint = True
@@ -72,11 +80,11 @@ class Health:
             return f"the mean size of its weights has gone from {self._size:.2g} to {size:.2g}"
         if not (self._doubt or doubt):
             return None
-        then = self._reference
-        now = self._run.evaluate(self._run.train, then.first_example, then.examples or 1, then.seed)["loss"]
-        if not self._too_high(now):
-            return None
-        return f"its loss on the same training examples has gone from {then.loss:.3g} to {now:.3g}"
+        for name, then in self._references.items():
+            now = self._run.evaluate(self._run.train, then.first_example, then.examples or 1, then.seed)[name]
+            if self._too_high(name, now):
+                return f"its {name} on the same training examples has gone from {then.loss:.3g} to {now:.3g}"
+        return None
 
     def _size_of_weights(self) -> float:
         engine = self._run.engine
@@ -86,5 +94,5 @@ class Health:
         samples = [state.weight[:: len(state.weight) // _SAMPLED + 1] for state in trained or states]
         return statistics.fmean(engine.device.ranks.agree(torch.cat(samples).double().abs().mean().item()))
 
-    def _too_high(self, loss: float) -> bool:
-        return not loss < self._reference.loss + _MARGIN  # true of NaN too
+    def _too_high(self, name: str, loss: float) -> bool:
+        return not loss < self._references[name].loss + _MARGIN  # true of NaN too

@@ -1,6 +1,5 @@
 """Counts a run's steps, examples and tokens. An example is a sequence, or a pair of them."""
 
-import contextlib
 import itertools
 import math
 
@@ -9,11 +8,8 @@ import numpy as np
 from checkpoint.outdir import Progress
 from common.errors import Refusal
 from configure.settings import Settings
-from data import loader
 from data.loader import Split
 from plan.describe import RunLength
-from runs.resume import progress_of
-from runs.source import Source
 
 _MOST_EXAMPLES, _MOST_EPOCHS = 10**7, 1000  # the plan counts this many, and estimates the rest of a longer run
 _MOST_FOR_EPOCHS = 10**9
@@ -46,18 +42,7 @@ def all_steps(settings: Settings, train: Split | None, progress: Progress) -> in
     return progress.iter + next(steps for steps, examples in enumerate(taken) if examples >= left)
 
 
-def count(source: Source) -> RunLength | None:
-    """Returns None without the data. A fault in the data is named later, as memory is checked first."""
-    settings, checkpoint = source.settings, source.checkpoint
-    progress = progress_of(checkpoint) if checkpoint and checkpoint.state else Progress("", "")
-    if loader.find(settings.dataset):
-        with contextlib.suppress(Refusal, OSError):
-            train = loader.Dataset(settings.dataset).split("train", settings.block_size, source.work.model.vocab_size)
-            return _count(settings, train, progress)
-    return None
-
-
-def _count(settings: Settings, train: Split, progress: Progress) -> RunLength:
+def count(settings: Settings, train: Split, progress: Progress) -> RunLength:
     total = all_steps(settings, train, progress)
     steps = max(0, total - progress.iter)
     most = min(_MOST_EXAMPLES, _MOST_EPOCHS * len(train))
@@ -73,6 +58,7 @@ def _count(settings: Settings, train: Split, progress: Progress) -> RunLength:
     lengths = np.array([settings.block_size]) if train.lengths is None else train.lengths
     counted = min(examples, most) if train.variable_length else 0
     tokens = lengths[train.order(progress.rows, counted, settings.seed)].sum() + (examples - counted) * lengths.mean()
-    distinct = min(tokens, len(train) * lengths.mean()) + settings.eval_iters * settings.batch_size * lengths.mean()
+    evaluated = min(settings.eval_examples, len(train))
+    distinct = min(tokens, len(train) * lengths.mean()) + evaluated * lengths.mean()
     epochs = (progress.rows + examples) / len(train)
     return RunLength(total, progress.iter, int(tokens), epochs, int(distinct), train.truncation())

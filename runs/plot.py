@@ -39,9 +39,11 @@ def _curves(out_dir: Path) -> _Curves:
 
 def _draw(runs: dict[str, _Curves], out: Path) -> None:
     try:
+        import matplotlib
         from matplotlib.figure import Figure
     except ImportError:
         raise Refusal("drawing needs matplotlib: pip install matplotlib") from None
+    matplotlib.rcParams["text.parse_math"] = False  # a folder's name may have dollar signs
     figure = Figure(figsize=(8, 6), layout="constrained")
     losses, rates = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     for i, (run, curves) in enumerate(runs.items()):
@@ -53,7 +55,9 @@ def _draw(runs: dict[str, _Curves], out: Path) -> None:
     losses.set(ylabel="loss", title=", ".join(runs))
     rates.set(xlabel="step", ylabel="learning rate", ylim=0)
     if losses.lines:
-        losses.legend()
+        legend = losses.legend(losses.lines, ["?"] * len(losses.lines))
+        for text, line in zip(legend.texts, losses.lines):  # it would leave out a label that begins with _
+            text.set_text(str(line.get_label()))
     try:
         figure.savefig(out, dpi=120)
     except ValueError as error:

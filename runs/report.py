@@ -64,6 +64,7 @@ class Report:
         self._recent: deque[tuple[float, int, float]] = deque(maxlen=20)  # seconds, tokens and FLOP of the last steps
         self._steps = 0
         self._wandb = None
+        self.failed = False
         plain = self._silent or settings.eval_only or not sys.stdout.isatty()
         layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {desc}"
         self._bar = tqdm(
@@ -181,9 +182,12 @@ class Report:
                 most = most_tokens(self._run.work, self._run.machine)
                 say(bottleneck(busy, tokens, settings.clip_mode, most, bool(settings.state_dir)))
 
-    def close(self) -> None:
+    def __enter__(self) -> "Report":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
         self._bar.close()
         if not self._silent:
             self._log.close()
         if self._wandb:
-            self._wandb.finish()
+            self._wandb.finish(exit_code=int(self.failed or error is not None))

@@ -10,6 +10,8 @@ from checkpoint.outdir import Progress
 from common.errors import Refusal, warn
 from configure.settings import Settings, on_resuming
 from data import loader
+from data.loader import Split
+from runs import defaults
 from runs.datasets import Data
 from runs.run import Run
 from runs.same_run import source_record
@@ -22,6 +24,10 @@ def record(source: Source, data: Data | None) -> dict[str, Any]:
     settings, folder = source.settings, source.folder
     values = asdict(settings) | {name: source.chosen.get(name) for name in on_resuming("machine")}
     new: dict[str, Any] = {"settings": {name: values[name] for name in values if name not in on_resuming("command")}}
+    left_open = (
+        defaults.kept(source.checkpoint, source.given) if source.checkpoint else defaults.left_open(source.given)
+    )
+    new["defaults"] = left_open
     if data and data.train:
         place = loader.find(settings.dataset)
         new["data"] = {
@@ -34,12 +40,10 @@ def record(source: Source, data: Data | None) -> dict[str, Any]:
     if source.checkpoint and not settings.eval_only:
         old = source.checkpoint.state or {}
         # A run's health is judged on certain examples, so it carries on only if those still exist.
-        kept = ["source"] if _differs(old, new, "train", "block_size") else ["source", "health"]
+        kept = ["source"] if _differs(old, new, "train", "block_size", "dpo_beta") else ["source", "health"]
         new |= {key: old[key] for key in kept if key in old}
     elif folder and not folder.commit:
         new["source"] = source_record(folder.path)
-    if source.scorer and data:
-        new["scorer"] = source.scorer
     if folder and source.work.lora:
         new["adapter_alpha"] = source.work.lora.alpha
     return new
@@ -51,26 +55,31 @@ def _differs(old: dict[str, Any], new: dict[str, Any], split: str, *names: str) 
     return not same_data or any(old.get("settings", {}).get(name) != new["settings"][name] for name in names)
 
 
-def progress_of(checkpoint: Folder) -> Progress:
+def progress_of(checkpoint: Folder, settings: Settings, train: Split | None, quietly: bool = False) -> Progress:
+    """Returns how far the run has come, with its place in the data as that is now."""
+    state = checkpoint.state or {}
     try:
-        return Progress(**(checkpoint.state or {})["progress"])
+        progress = Progress(**state["progress"])
     except (KeyError, TypeError) as error:
         raise Refusal(f"{checkpoint.name}/{STATE} is malformed: {error!r}") from None
+    if train and "data" in state and (warning := _follow_data(settings, checkpoint, train, progress)) and not quietly:
+        warn(warning)
+    return progress
 
 
-def follow_data(settings: Settings, checkpoint: Folder, now: dict[str, Any], progress: Progress) -> None:
-    """Moves `progress` to its place in the data as that is `now`, or refuses."""
+def _follow_data(settings: Settings, checkpoint: Folder, train: Split, progress: Progress) -> str | None:
+    """Moves `progress` to its place in `train`, and returns any warning."""
     state = checkpoint.state or {}
-    then = state.get("data", now)
-    if then["train"] == now["train"]:
-        progress.rows = progress.rows * now["rows"] // then["rows"]  # another block_size cuts other sequences
+    then = state["data"]
+    if then["train"] == train.fingerprint():
+        progress.rows = progress.rows * len(train) // then["rows"]  # another block_size cuts other sequences
         same_seed = state.get("settings", {}).get("seed", settings.seed) == settings.seed
-        if progress.rows % now["rows"] and (then["rows"] != now["rows"] or not same_seed):
-            warn(
-                f"another {'block_size' if same_seed else 'seed'} shuffles the data anew, so the rest of this "
-                "epoch will repeat some of what has been trained on, and skip as much"
-            )
-        return
+        if not progress.rows % len(train) or (then["rows"] == len(train) and same_seed):
+            return None
+        return (
+            f"another {'block_size' if same_seed else 'seed'} shuffles the data anew, so the rest of this "
+            "epoch will repeat some of what has been trained on, and skip as much"
+        )
     changed = f"the data set {settings.dataset} is not the data that {checkpoint.name} was trained on"
     is_over = settings.epochs is None and settings.max_iters <= progress.iter
     if settings.init_from != "resume" or is_over:
@@ -78,8 +87,8 @@ def follow_data(settings: Settings, checkpoint: Folder, now: dict[str, Any], pro
             f"{changed}. Start anew, with another out_dir or --overwrite=True; or go on with the new data from its "
             f"start, with --init_from=resume{f' and a max_iters above {progress.iter}' if is_over else ''}"
         )
-    warn(f"{changed}; the run goes on with the new data from its start")
     progress.rows = 0
+    return f"{changed}; the run goes on with the new data from its start"
 
 
 def restore(checkpoint: Folder, engine: Engine) -> None:
@@ -95,7 +104,7 @@ def restore(checkpoint: Folder, engine: Engine) -> None:
 
 def evaluate_best_again(run: Run, checkpoint: Folder) -> None:
     """Losses on other examples do not compare, so the best checkpoint is evaluated again if evaluation has changed."""
-    changed = _differs(checkpoint.state or {}, run.record, "val", "block_size", "batch_size", "eval_iters")
+    changed = _differs(checkpoint.state or {}, run.record, "val", "block_size", "batch_size", "eval_iters", "dpo_beta")
     if not (run.val and changed):
         return
     run.progress.best_val_loss = None

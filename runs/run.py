@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,7 @@ class Run:
             seen.items.extend(sequences.items)
         if not function:
             return {"loss": total / seen.targets}
-        loss, figures = function(Tokens(_table(losses), *_trained_and_reference(data, seen)), self.settings)
+        loss, figures = _objective(self.settings, Tokens(_table(losses), *_trained_and_reference(data, seen)))
         return {name: float(value) for name, value in ({"loss": loss} | figures).items()}
 
 
@@ -103,18 +104,25 @@ def step_objective(
     settings: Settings, work: Work, data: Split, sequences: Sequences, batches: list[Batch]
 ) -> StepObjective | None:
     """Returns what the engine needs for an objective such as DPO, or None for a loss that is a sum over tokens."""
-    function = OBJECTIVES[settings.objective].function
-    if not function:
+    if not OBJECTIVES[settings.objective].function:
         return None
     trained, reference = _trained_and_reference(data, sequences)
     places = [i * trained.size(1) + np.arange(len(x)) for i, (x, _) in enumerate(sequences.items)]
     cells = [batch.lay_out([places[i] for i in batch.indices]) for batch in batches]
-    return StepObjective(lambda tokens: function(tokens, settings), _token_losses(work), trained, reference, cells)
+    return StepObjective(partial(_objective, settings), _token_losses(work), trained, reference, cells)
+
+
+def _objective(settings: Settings, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+    function: Any = OBJECTIVES[settings.objective].function
+    loss, figures = function(tokens, settings)
+    if settings.pairs:
+        figures = figures | {"chosen_loss": tokens.losses[0::2].sum() / tokens.trained[0::2].sum()}
+    return loss, figures
 
 
 def validation_examples(settings: Settings, val: Split) -> tuple[int, int, int]:
     """Returns (first, n, seed), as `Split.take` takes them."""
-    return 0, min(len(val), settings.eval_iters * settings.batch_size), 0
+    return 0, min(len(val), settings.eval_examples), 0
 
 
 def in_passes(data: Split, first: int, n: int, seed: int, at_once: int) -> Iterator[Sequences]:

@@ -13,6 +13,7 @@ from data import loader
 from zoo import forks
 
 _WAY_OUT = "choose another out_dir, continue it with --init_from=resume, or replace it with --overwrite=True"
+_ABOUT_SAVING = ("keep_checkpoints", "save_optimizer")
 
 
 def recorded_settings(checkpoint: Folder) -> dict[str, Any]:
@@ -28,8 +29,11 @@ def recorded_settings(checkpoint: Folder) -> dict[str, Any]:
 
 def settings_to_go_on_with(checkpoint: Folder, recorded: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Puts the `given` settings on top of the recorded ones."""
-    if checkpoint.state and not recorded:
-        warn(f"{checkpoint.name} recorded no settings, so all that are not given again are the defaults")
+    needed = {"dataset"} if given.get("eval_only") else {"dataset", "learning_rate"}
+    if checkpoint.state and not recorded and needed - given.keys():
+        raise Refusal(
+            f"{checkpoint.name} recorded no settings; give them again, at least --{' and --'.join(sorted(needed))}"
+        )
     data = (checkpoint.state or {}).get("data", {})
     if data.get("folder") and "dataset" not in given:  # its name may mean another folder from here
         recorded = recorded | {"dataset": _own_data(checkpoint, data, recorded["dataset"])}
@@ -164,4 +168,14 @@ def _check_other_settings(settings: Settings, given: dict[str, Any], checkpoint:
     if others := [how for name, how in changed_settings(settings, given, checkpoint).items() if name not in allowed]:
         raise Refusal(
             f"{checkpoint.name} is another run than this command describes, which has {', '.join(others)}; {_WAY_OUT}"
+        )
+
+
+def check_finished(settings: Settings, given: dict[str, Any], checkpoint: Folder) -> None:
+    """A run with no step left can only be the one that the command describes, or a sweep would report it as another."""
+    harmless = {*on_resuming("free", "machine"), *_ABOUT_SAVING} - {"max_iters", "epochs", "dtype"}
+    if others := [how for name, how in changed_settings(settings, given, checkpoint).items() if name not in harmless]:
+        raise Refusal(
+            f"{checkpoint.name} has no step left to take with {', '.join(others)}; choose another out_dir, replace "
+            "it with --overwrite=True, or train on with a higher max_iters"
         )

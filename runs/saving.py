@@ -11,6 +11,7 @@ import signal
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from checkpoint.folder import STATE
 from checkpoint.outdir import manifest_of
@@ -36,6 +37,7 @@ class Saver:
         self._signals: list[int] = []
         self._first_step = run.progress.iter
         self._saved_step = run.progress.iter if run.resumed or run.settings.max_iters else -1
+        self._has_a_checkpoint = run.resumed
         self._saved_at = time.monotonic()
         self._due = False
         self._best = False
@@ -68,10 +70,11 @@ class Saver:
         if progress.bad_steps >= _PATIENCE:
             raise Refusal(f"the loss or gradient was non-finite {_PATIENCE} steps in a row. {self._way_back()}")
 
-    def evaluated(self, val_loss: float) -> None:
+    def evaluated(self, figures: dict[str, Any]) -> None:
+        val_loss = figures["val_loss"]
         progress = self._run.progress
         always = self._run.settings.always_save_checkpoint
-        self._health.evaluated(val_loss)
+        self._health.evaluated(figures)
         self._due |= always
         progress.evaluated = progress.iter
         replacing = self._run.settings.overwrite and self._run.out.has_checkpoints()
@@ -118,6 +121,8 @@ class Saver:
             if run.machine.ranks.agree(run.out.vanished())[0] and self._make_out_dir_anew():
                 return self._save(ending)
             failure = f"step {run.progress.iter} could not be saved ({error}); any earlier checkpoint is whole"
+            if not self._has_a_checkpoint:
+                raise Refusal(f"{failure}. This run has none, so it stops; choose another --out_dir") from None
         if failure and ending:
             raise Refusal(failure)
         if failure:
@@ -144,6 +149,7 @@ class Saver:
         record = run.record | {"health": self._health.record(), "shares": run.engine.gradients.shares}
         say(save(record if run.settings.save_optimizer else None, ["latest", "best"] if self._best else ["latest"]))
         self._saved_step = run.progress.iter
+        self._has_a_checkpoint = True
         self._health.saved()
         self._report.saved()
 
@@ -171,5 +177,6 @@ class Saver:
             warn(f"out_dir {was} has vanished, and cannot be made anew: {error}")
             return False
         self._saved_step = -1
+        self._has_a_checkpoint = False
         warn(f"out_dir {was} has vanished; the run goes on in a new {out.path}")
         return True

@@ -13,7 +13,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,14 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from checkpoint import adapter, tensors
-from checkpoint.folder import Folder, open_folder
+from checkpoint import adapter, fill, load, tensors
+from checkpoint.folder import REFERENCE, Folder, open_folder
 from checkpoint.outdir import Progress
-from common import fingerprint, host
-from common.errors import Refusal, say, warn
+from common import fingerprint, host, hub
+from common.errors import Refusal, say
 from common.formatting import duration, gb
 from configure.settings import Settings
-from data import loader, tokenizer
+from data import tokenizer
 from data.loader import Sequences, Split
 from data.scores import Scores
 from layers import heads
@@ -40,6 +40,7 @@ from plan.machine import Machine
 from plan.memory import Plan
 from runs.build import fill_weights, open_engine
 from runs.datasets import Data
+from runs.health import YARDSTICKS
 from runs.length import examples_in_step
 from runs.run import by_sequence, in_passes, micro_batches, validation_examples
 from runs.source import Source
@@ -48,40 +49,61 @@ _PASS_ON_GPU, _PASS_ON_CPU = 1 << 18, 1 << 13  # tokens: enough to hide a large 
 _CHECKED_FIRST = 1 << 28  # bytes of scores that are checked before training; later ones are checked as they are read
 
 
-def with_scorer(source: Source) -> Source:
+def with_scorer(source: Source, reading: contextlib.ExitStack) -> Source:
     """Decides what scores the run's data, if its objective needs that."""
     settings, work = source.settings, source.work
     if not (settings.teacher or OBJECTIVES[settings.objective].reference):
         return source
-    state = (source.folder and source.folder.state) or {}
-    is_same_run = source.checkpoint or settings.eval_only
-    if is_same_run and "scorer" in state and state["settings"].get("teacher") == settings.teacher:
-        scorer = state["scorer"]
-    else:
-        scorer = _new_scorer(source)
+    scorer = _recorded_scorer(source) or _new_scorer(source, reading)
     if work.distillation:
         shared = scorer["shared"]
         work = replace(work, distillation=heads.Distillation(shared, min(settings.teacher_top_k, shared)))
     return replace(source, work=work, scorer=scorer)
 
 
-def _new_scorer(source: Source) -> dict[str, Any]:
+def _recorded_scorer(source: Source) -> dict[str, Any] | None:
+    """A run keeps its first reference, also when it is evaluated, or goes back to its own weights to start again."""
+    settings, folder = source.settings, source.folder
+    if not folder:
+        return None
+    goes_back = folder.path.parent == Path(settings.out_dir).expanduser().resolve() and not settings.teacher
+    state = folder.state or {}
+    if not (source.checkpoint or settings.eval_only or goes_back):
+        return None
+    if "scorer" in state and state["settings"].get("teacher") == settings.teacher:
+        return state["scorer"]
+    return (
+        hub.read_json(folder.path / REFERENCE) if not settings.teacher and (folder.path / REFERENCE).exists() else None
+    )
+
+
+def _new_scorer(source: Source, reading: contextlib.ExitStack) -> dict[str, Any]:
     settings, student = source.settings, source.work.without_dropout().model
     if settings.eval_only and not settings.teacher:
-        warn(f"{settings.init_from} records no reference, so it is its own, and every reward is 0")
-    folder = open_folder(settings.teacher) if settings.teacher else source.folder
+        raise Refusal(
+            f"{settings.init_from} records no reference, so every reward would be 0. Evaluate a checkpoint of a run "
+            f"with this objective, or give --objective=cross_entropy and a data set of conversations"
+        )
+    folder = open_folder(settings.teacher, reading=reading) if settings.teacher else source.folder
     scorer: dict[str, Any] = {"dtype": settings.dtype, "shared": student.vocab_size}
     # A reference is loaded just as the student is, and adapters and freezing change how that rounds.
     scorer["loaded"] = None if settings.teacher else [bool(source.work.lora), settings.freeze]
     if not folder or (settings.random_init and not settings.teacher):
         return scorer | {"model": [fingerprint.of_bytes(repr(student).encode()), settings.seed], "seed": settings.seed}
-    if settings.teacher:
-        _check_tokenizer(source, folder)
-    place = {"name": folder.name if folder.commit else str(folder.path), "commit": folder.commit}
-    return scorer | place | {"model": _identity(folder), "shared": min(student.vocab_size, folder.model.vocab_size)}
+    scorer |= {"name": folder.name if folder.commit else str(folder.path), "commit": folder.commit}
+    scorer |= {"model": _identity(folder), "checksum": None}  # the weights are read later
+    return scorer | {"shared": min(student.vocab_size, folder.model.vocab_size)}
+
+
+def _checksum(folder: Folder) -> str:
+    """Covers every weight. A commit on the hub vouches for its own."""
+    stored = dict(folder.adapter.stored) if folder.adapter else {}
+    stored |= {} if folder.base.commit else {f"base {name}": t for name, t in load.all_tensors(folder.base).items()}
+    return fingerprint.of_record(fill.checksums_of(stored, stored, finite=False))
 
 
 def _identity(folder: Folder) -> list[str]:
+    """Recognises a model in a moment, by samples of its weights."""
     return [one.commit or _fingerprint_of_every_tensor(one.path) for one in dict.fromkeys((folder, folder.base))]
 
 
@@ -98,20 +120,24 @@ def _fingerprint_of_every_tensor(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _check_tokenizer(source: Source, teacher: Folder) -> None:
-    dataset = source.settings.dataset
-    files = source.folder.files if source.folder else {}
-    data_files = loader.Dataset(dataset).tokenizer if loader.find(dataset) else {}
-    files = files if tokenizer.present(files) else data_files
-    both_have_one = tokenizer.present(files) and tokenizer.present(teacher.files)
-    if both_have_one and tokenizer.vocabulary(files) != tokenizer.vocabulary(teacher.files):
+def check_teacher(source: Source, data: Data) -> None:
+    teacher = find(source) if source.settings.teacher and not source.checkpoint else None
+    if not teacher:
+        return
+    student = source.folder.files if source.folder and tokenizer.present(source.folder.files) else data.tokenizer
+    both_have_one = tokenizer.present(student) and tokenizer.present(teacher.files)
+    fault = tokenizer.misread_token(data.special_tokens(student), teacher.files, may_be_new=False)
+    if both_have_one and tokenizer.vocabulary(student) != tokenizer.vocabulary(teacher.files):
+        fault = "their ids mean other tokens"
+    if fault:
         raise Refusal(
-            f"the teacher {teacher.name} has another tokenizer than the student, so their ids mean other tokens"
+            f"the teacher {source.settings.teacher} has another tokenizer than the student: {fault}. Choose a "
+            "--teacher that shares it"
         )
 
 
-def _open(source: Source, reading: contextlib.ExitStack | None = None) -> Folder | None:
-    """Finds the scoring model again. One with random weights has no folder."""
+def find(source: Source, reading: contextlib.ExitStack | None = None) -> Folder | None:
+    """Finds the scoring model again, if it has a folder and that is still there."""
     scorer = source.scorer
     if "seed" in scorer:
         return None
@@ -121,9 +147,20 @@ def _open(source: Source, reading: contextlib.ExitStack | None = None) -> Folder
             folder = open_folder(name, scorer["commit"], reading)
             if _identity(folder) == scorer["model"]:
                 return folder
-    raise Refusal(
-        f"more data must be scored by {scorer['name']}, as the rest was, but that model is gone or has changed"
-    )
+    return None
+
+
+def _open(source: Source, reading: contextlib.ExitStack | None = None) -> Folder | None:
+    """A scoring model with random weights has no folder."""
+    folder = find(source, reading)
+    if not folder and "seed" not in source.scorer:
+        raise _gone(source)
+    return folder
+
+
+def _gone(source: Source) -> Refusal:
+    name = source.scorer["name"]
+    return Refusal(f"more data must be scored by {name}, as the rest was, but that model is gone or has changed")
 
 
 def _plan(source: Source, folder: Folder | None, machine: Machine) -> tuple[Plan, int]:
@@ -157,7 +194,7 @@ def describe(source: Source, machine: Machine, length: RunLength | None) -> str 
     settings = source.settings
     if not source.scorer or source.checkpoint:
         return None
-    plan, _ = _plan(source, _open(source), machine)
+    plan, _ = _plan(source, find(source), machine)
     tokens = 0 if settings.epochs else settings.max_iters * settings.examples * settings.block_size
     tokens = length.distinct_tokens if length else tokens
     how_many = f"up to {tokens:,}" if tokens else "each million"
@@ -171,12 +208,23 @@ def describe(source: Source, machine: Machine, length: RunLength | None) -> str 
     return text
 
 
-def score(source: Source, machine: Machine, data: Data, progress: Progress, health: dict[str, Any]) -> None:
-    """Scores whatever the rest of the run will visit and has no scores yet, and gives the splits their scores."""
+def score(source: Source, machine: Machine, data: Data, progress: Progress, health: dict[str, Any]) -> Source:
+    """Scores whatever the rest of the run will visit and has no scores yet, and gives the splits their scores.
+
+    Returns the source, with the checksum of a new scoring model.
+    """
+
+    @cache
+    def checksum() -> str | None:
+        folder = _open(source)
+        return machine.ranks.agree(machine.ranks.together(lambda: folder and _checksum(folder), everyone=False))[0]
+
+    if source.scorer.get("checksum", "") is None:
+        source = replace(source, scorer=source.scorer | {"checksum": checksum()})
     scorer, width = source.scorer, _width(source)
     vals = [split for split in (data.val, *data.more_val.values()) if split and split.pairs == source.work.pairs]
     splits = [data.train, *vals] if data.train else vals
-    about = {key: scorer[key] for key in ("model", "dtype", "shared", "loaded")}
+    about = {key: scorer[key] for key in ("model", "checksum", "dtype", "shared", "loaded") if key in scorer}
     scores = Scores(data.folder, about | {"width": width, "data": splits[0].fingerprint()}, width)
     visits = partial(_visits, source.settings, data.train, vals, progress, health)
 
@@ -188,6 +236,8 @@ def score(source: Source, machine: Machine, data: Data, progress: Progress, heal
         scores.refresh()
         _check_the_first(scores, visits())
         if missing := [(step.tokens, step.targets) for step in unscored()]:
+            if "checksum" in scorer and scorer["checksum"] != checksum():
+                raise _gone(source)
             tokens, targets = map(sum, zip(*missing))
             free = shutil.disk_usage(host.existing(scores.folder)).free
             if 4 * width * targets > free:
@@ -199,6 +249,7 @@ def score(source: Source, machine: Machine, data: Data, progress: Progress, heal
     scores.refresh()
     for split in splits:
         split.scores = scores
+    return source
 
 
 def _visits(
@@ -209,8 +260,8 @@ def _visits(
         yield from in_passes(val, *validation_examples(settings, val), settings.examples)
     if settings.eval_only or not train:
         return
-    if "yardstick" in health:  # a resumed run's health is judged on these examples
-        yield train.take(*health["yardstick"][1:])
+    for key in sorted(health.keys() & YARDSTICKS.values()):  # a resumed run's health is judged on these examples
+        yield train.take(*health[key][1:])
     first = progress.rows
     end = (math.ceil(first / len(train)) + 1) * len(train)
     for _ in range(progress.iter, settings.max_iters):

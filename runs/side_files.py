@@ -1,7 +1,7 @@
 """The small files that a run's checkpoints hold beside their tensors, and the names that those tensors get."""
 
 from checkpoint import adapter
-from checkpoint.folder import PROCESSOR_FILES
+from checkpoint.folder import PROCESSOR_FILES, REFERENCE
 from checkpoint.load import Loaded
 from checkpoint.save import SaveAs
 from common import hub
@@ -14,6 +14,8 @@ from zoo import families, forks
 def for_checkpoints(source: Source, data: Data | None, loaded: Loaded | None) -> tuple[hub.Files, SaveAs]:
     work, folder = source.work, source.folder
     files = for_a_model(source, data)
+    if source.scorer and data and not source.settings.teacher:
+        files[REFERENCE] = hub.to_json(source.scorer)
     if not folder:
         return files, SaveAs()
     if not work.lora:

@@ -1,7 +1,7 @@
 """Decides what a run starts from: its own checkpoint, a pretrained model or random weights, and which of them train."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from layers.architecture import Model, RunOptions
 from layers.lora import LoRA, expert_stacks, matches, projections
 from layers.unit import Unit
 from plan.work import Work
-from runs import same_run
+from runs import defaults, same_run
 from zoo import families, forks
 from zoo.names import TensorNames
 
@@ -66,9 +66,15 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
         folder = open_folder(str(newest), reading=reading)
         folder.check_record()
         recorded = same_run.recorded_settings(folder)
+        if settings.eval_only:
+            recorded.pop("eval_iters", None)
         if settings.init_from == "resume":
             chosen = same_run.settings_to_go_on_with(folder, recorded, given)
             settings = complete(Settings(**chosen))
+        elif recorded:
+            kept = {name: recorded[name] for name in defaults.kept(folder, given) if name in recorded}
+            settings = replace(settings, **kept)
+            settings = defaults.for_the_job(settings, given | kept, folder if settings.pretrained else None)
         same_run.check(settings, given, folder)
         model = folder.model
     elif settings.init_from == "resume":
@@ -76,14 +82,16 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
     elif settings.pretrained:
         folder = open_folder(settings.init_from, reading=reading)
         folder = folder.text_only() if settings.random_init else folder
+        settings = defaults.for_the_job(settings, given, folder)
         model = with_fields(folder.model, forks.chosen(settings))
     else:
+        settings = defaults.for_the_job(settings, given, None)
         model = new_model(settings, loader.describe(settings.dataset).vocab_size)
 
     forks.check_fields(model)
     if folder and not settings.eval_only:
         families.check_trainable(folder.config, folder.name, settings.block_size)
-    if loader.find(settings.dataset) or settings.dataset == "stdlib":
+    if loader.find(settings.dataset) or (settings.dataset == "stdlib" and not settings.dry_run):
         check_pairs(settings, settings.dataset)
     work = _choose_trainable(settings, with_regularisers(model, settings), folder).under(settings)
     return Source(settings, given, chosen, work, folder, folder if newest else None)

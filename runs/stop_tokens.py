@@ -5,6 +5,7 @@ short fine-tune cannot tell them apart. So its rows start from those of the toke
 """
 
 import json
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from common.errors import Refusal, say
 from data import tokenizer
 from engine.state import HostState, States
 from runs.datasets import Data
+from runs.source import Source
 from zoo import families
 
 _ALIKE = 0.98  # the cosine between two rows that have never been told apart
@@ -26,20 +28,22 @@ def _tables(source: Folder, states: States) -> dict[str, HostState]:
     return {name: state for name in source.model.token_tables for state in states.values() if name in state.unit.shapes}
 
 
-def _way_to_train(tables: dict[str, HostState]) -> str:
+def _way_to_train(tables: Iterable[str]) -> str:
     modules = ",".join(name.split(".")[-2] for name in tables)
     return f"With adapters, give --lora_modules_to_save={modules}; and leave those modules out of freeze"
 
 
-def check_new_tokens(source: Folder, states: States, data: Data) -> None:
-    known = tokenizer.added_tokens(source.files)
-    added = tokenizer.added_tokens(data.tokenizer) if "tokenizer.json" in source.files else {}
-    tables = _tables(source, states)
-    new = added.keys() - known.keys()
-    if new and data.train and not all(state.train for state in tables.values()) and (held := data.train.holds(new)):
+def check_new_tokens(source: Source, data: Data) -> None:
+    folder, units = source.folder, source.work.units
+    if source.checkpoint or not (folder and "tokenizer.json" in folder.files and source.settings.trains and data.train):
+        return
+    added = tokenizer.added_tokens(data.tokenizer)
+    held = data.train.holds(added.keys() - tokenizer.added_tokens(folder.files).keys())
+    trains = {name: name in unit.trained for name in folder.model.token_tables for unit in units if name in unit.shapes}
+    if held and not all(trains.values()):
         raise Refusal(
-            f"the data holds the token {added[held[0]]}, which {source.name}'s tokenizer lacks, and its rows are "
-            f"frozen, so the model cannot learn it. {_way_to_train(tables)}"
+            f"the data holds the token {added[held[0]]}, which {folder.name}'s tokenizer lacks, and its rows are "
+            f"frozen, so the model cannot learn it. {_way_to_train(trains)}"
         )
 
 

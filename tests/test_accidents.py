@@ -184,11 +184,13 @@ def test_resume_alone_has_the_runs_own_settings(tokens, monkeypatch):
     assert log("../out") == whole
 
 
-def test_a_checkpoint_that_recorded_no_settings_gets_a_warning(capsys):
+def test_a_checkpoint_that_recorded_no_settings_needs_them_again():
     shutil.copytree(ROOT / "tests/stored/format1/checkpoint", "out/latest")
+    with pytest.raises(Refusal, match="recorded no settings.*--dataset and --learning_rate"):
+        train.main(["--init_from=resume"])
     run(ROOT / "tests/stored/format1/data", init_from="resume", max_iters=4, **dict.fromkeys(["vocab_size"]),
-        n_layer=1, n_embd=4, n_head=1, block_size=64)  # fmt: skip
-    assert "recorded no settings" in capsys.readouterr().err and len(list(Path("out").glob("step-*"))) == 1
+        n_layer=1, n_embd=4, n_head=1, block_size=64, learning_rate=1e-3)  # fmt: skip
+    assert len(list(Path("out").glob("step-*"))) == 1
 
 
 def test_new_data_under_the_same_name(tokens, capsys):
@@ -233,6 +235,10 @@ def test_a_damaged_file_is_named_and_the_weights_can_still_be_taken(name, damage
         run(tokens, dtype="bfloat16")
     assert contents() == before
     if name != "config.json":
+        if name.startswith("model"):
+            with pytest.raises(Refusal, match="move out/latest/optimizer away"):
+                run(tokens, "rescued", init_from="out/latest", max_iters=0)
+            Path("out/latest/optimizer").rename("optimizer")
         run(tokens, "rescued", init_from="out/latest", max_iters=0)
         if name.startswith("optimizer"):
             assert_near({name: saved("rescued/latest")[name] for name in weights}, weights, 2**-8)

@@ -119,12 +119,13 @@ def test_a_merge_that_fails_or_lacks_disk_leaves_no_model(small_update, monkeypa
         merged()
     assert not list(Path("merged").glob("step-*"))
 
-    def killed(tensors, path):
+    def killed(path, header, tensors):
+        path.write_bytes(header)
         shutil.copytree("merged", "killed", symlinks=True)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(carried, "append", killed)
+        patch.setattr(carried, "write", killed)
         merged()
     (folder,) = Path("killed").glob("step-*")
     assert not Path("killed/latest").exists() and (folder / "unfinished.json").exists()

@@ -148,7 +148,8 @@ def test_a_second_job_goes_by_what_it_sees_under_the_lock(tokens, monkeypatch):
         real(out, stack)
 
     monkeypatch.setattr(OutDir, "lock", after_the_first_has_ended)
-    run(tokens)
+    with pytest.raises(Refusal, match="no step left to take with max_iters=6"):
+        run(tokens)
     assert step_of() == 9 == len(log(key="loss"))
 
 
@@ -360,10 +361,12 @@ def test_writes_to_any_place_in_a_file(monkeypatch):
     chance, expected = np.random.default_rng(0), bytearray(1 << 17)
     Path("file").write_bytes(expected)
     memory = host_empty(1 << 16, torch.uint8).random_().numpy()
+    output = disk.Output(Path("file"), len(expected), from_several_machines=False)
     for _ in range(200):
         at, n, shift = (int(chance.integers(1, 7) * 4096 + chance.choice([0, 0, 0, 256, 6])) for _ in range(3))
-        disk.write_from(memory[shift : shift + n], Path("file"), at)
+        output.write(memory[shift : shift + n], at)
         expected[at : at + n] = memory[shift : shift + n].tobytes()
+    output.close()
     assert Path("file").read_bytes() == expected
 
 

@@ -151,6 +151,11 @@ def text_of(config: Config) -> Config:
     return inner | outer | {"model_type": kind, "architectures": None}
 
 
+def context_of(config: Config) -> int | None:
+    text = text_of(config)
+    return text.get("max_position_embeddings") or text.get("n_positions")
+
+
 def text_only(config: Config, model: Model, name: str) -> tuple[Config, Model]:
     """Leaves any vision tower out of a config and its model."""
     if _is_hand_written(config):
