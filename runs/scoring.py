@@ -91,7 +91,7 @@ def _new_scorer(source: Source, reading: contextlib.ExitStack) -> dict[str, Any]
     if not folder or (settings.random_init and not settings.teacher):
         return scorer | {"model": [fingerprint.of_bytes(repr(student).encode()), settings.seed], "seed": settings.seed}
     scorer |= {"name": folder.name if folder.commit else str(folder.path), "commit": folder.commit}
-    scorer |= {"model": _identity(folder), "checksum": None}  # the weights are read later
+    scorer |= {"model": _identity(folder), "weights": None}  # their checksum comes later
     return scorer | {"shared": min(student.vocab_size, folder.model.vocab_size)}
 
 
@@ -219,12 +219,12 @@ def score(source: Source, machine: Machine, data: Data, progress: Progress, heal
         folder = _open(source)
         return machine.ranks.agree(machine.ranks.together(lambda: folder and _checksum(folder), everyone=False))[0]
 
-    if source.scorer.get("checksum", "") is None:
-        source = replace(source, scorer=source.scorer | {"checksum": checksum()})
+    if source.scorer.get("weights", "") is None:
+        source = replace(source, scorer=source.scorer | {"weights": checksum()})
     scorer, width = source.scorer, _width(source)
     vals = [split for split in (data.val, *data.more_val.values()) if split and split.pairs == source.work.pairs]
     splits = [data.train, *vals] if data.train else vals
-    about = {key: scorer[key] for key in ("model", "checksum", "dtype", "shared", "loaded") if key in scorer}
+    about = {key: scorer[key] for key in ("model", "weights", "dtype", "shared", "loaded") if key in scorer}
     scores = Scores(data.folder, about | {"width": width, "data": splits[0].fingerprint()}, width)
     visits = partial(_visits, source.settings, data.train, vals, progress, health)
 
@@ -236,7 +236,7 @@ def score(source: Source, machine: Machine, data: Data, progress: Progress, heal
         scores.refresh()
         _check_the_first(scores, visits())
         if missing := [(step.tokens, step.targets) for step in unscored()]:
-            if "checksum" in scorer and scorer["checksum"] != checksum():
+            if "weights" in scorer and scorer["weights"] != checksum():
                 raise _gone(source)
             tokens, targets = map(sum, zip(*missing))
             free = shutil.disk_usage(host.existing(scores.folder)).free

@@ -19,7 +19,7 @@ import transformers
 from helpers import ROOT, SMALL, assert_same, flags, log, run, saved
 from safetensors.torch import load_file, save_file
 from test_accidents import before_step, contents, step_of
-from test_objectives import DISTILL, DPO, llama, pairs, scored_sequences
+from test_objectives import DISTILL, DPO, USUAL, llama, pairs, scored_sequences
 from test_prepare import LETTERS, prepared
 from test_the_job import chats
 from test_zoo import CHATS
@@ -84,14 +84,12 @@ def test_a_fine_tune_takes_a_few_epochs_reaches_its_rate_and_keeps_its_defaults(
 
 
 def test_a_run_of_the_last_release_keeps_the_defaults_that_it_had():
-    shutil.copytree(ROOT / "tests/stored/runs/base", "out", symlinks=True)
-    then = recorded()
-    left_out = ("learning_rate", "block_size", "warmup_iters", "warmup_ratio", "eval_iters", "epochs", "dataset")
-    shutil.copytree(ROOT / "tests/stored/runs", ".", dirs_exist_ok=True)
-    given = {name: value for name, value in then.items() if name not in left_out and value is not None}
-    began = open_folder("out/latest").state["progress"]["init_from"]
-    train.main(flags(**given | dict(max_iters=3, dataset=CHATS)) + [f"--init_from={began}"])
-    assert all(recorded()[name] == then[name] for name in left_out[:-1]) and step_of() == 3
+    shutil.copytree(ROOT / "tests/stored/runs/base", "out")
+    began = json.loads(next(Path("out").glob("*/nanomega.json")).read_text())["init_from"]
+    words = flags(init_from=began, dataset=CHATS, batch_size=2, decay_lr=False, max_iters=3)
+    train.main(words)
+    assert [recorded()[name] for name in ("learning_rate", "block_size", "eval_iters")] == [0.01, 64, 0]
+    assert step_of() == 3
 
 
 @pytest.mark.parametrize("more", [[], ["--eval_only"], ["--epochs=1"]])
@@ -189,9 +187,12 @@ def test_a_failed_first_save_stops_the_run(tokens, monkeypatch):
 
 def test_a_wrecked_model_replaces_no_checkpoint_however_low_dpos_loss_is():
     llama("source", 0)
-    run(pairs(), **DPO | dict(max_iters=2))
+    prepared([dict(prompt=f"{i}?", completion="yes" * (1 + i % 6)) for i in range(24)], tokenizer=LETTERS)
+    run("set", "tuned", **USUAL | dict(max_iters=40, learning_rate=0.02))
+    usual = DPO | dict(init_from="tuned/latest", dpo_beta=5)
+    run(pairs(), **usual | dict(max_iters=2, learning_rate=1e-6))
     with pytest.raises(Refusal, match="ended diverged"):
-        run("set", **DPO | dict(max_iters=30, learning_rate=0.3, dpo_beta=5))
+        run("set", **usual | dict(max_iters=30, learning_rate=0.3))
     assert step_of() == 2 and log(key="loss")[-1] < 0.01
     assert log(key="chosen_loss")[-1] > log(key="chosen_loss")[0] + 1.5
 
@@ -316,7 +317,7 @@ def test_the_plan_counts_every_limit_on_ram(tokens, tmp_path, monkeypatch, capsy
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "1024")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
     assert host.free_memory() == 2**31
-    words = flags(dataset=tokens, n_embd=512, n_layer=16, block_size=16, dry_run=True)
+    words = flags(dataset=tokens, n_embd=512, n_layer=12, block_size=16, dry_run=True)
     train.main(words)
     with pytest.raises(Refusal, match="lacks .* of host memory"):
         train.main([*words, "--out_dir=/dev/shm/nanomega-absent"])

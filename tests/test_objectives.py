@@ -201,7 +201,7 @@ def test_each_teacher_has_scores_of_its_own_also_in_an_evaluation():
     path.write_text(json.dumps(config | {"lora_alpha": 8}))
     last = run("chats", **DISTILL | dict(teacher="lora/latest", max_iters=1, eval_iters=1))[-1]
     for more in ([], ["--teacher=stronger"]):
-        train.main(["--init_from=resume", "--eval_only", *more])
+        train.main(["--init_from=resume", "--eval_only", "--eval_iters=1", *more])
     same, other = (json.loads(line)["val_loss"] for line in Path("out/evaluations.jsonl").read_text().splitlines())
     assert same == pytest.approx(last["val_loss"], rel=1e-4) and other != pytest.approx(same, rel=0.2)
 
@@ -335,12 +335,17 @@ def test_only_what_differs_is_trained_and_useless_pairs_are_counted(capsys):
         )
 
 
-def test_the_stored_pairs_and_scores_keep_opening(capsys):
+def test_the_stored_pairs_and_scores_keep_opening():
+    """A new run scores anew, as those scores name their model only by samples of its weights."""
     shutil.copytree(ROOT / "tests/stored/pairs", "pairs")
+    (old,) = Path("pairs/scores").iterdir()
     expected = json.loads(Path("pairs/expected.json").read_text())
     train.main([*expected["settings"], f"--init_from={ROOT / 'tests/stored/format1/checkpoint'}", "--dataset=pairs"])
     assert log(key="loss") == pytest.approx(expected["losses"], rel=1e-4)
-    assert not re.search("^scoring [\\d,]+ tokens", capsys.readouterr().out, re.M)
+    (new,) = set(Path("pairs/scores").iterdir()) - {old}
+    then, now = (scores.Scores(Path("pairs"), json.loads((it / "about.json").read_text()), 1) for it in (old, new))
+    for sequence in loader.Dataset("pairs").split("train", 64, 257).take(0, 6, 1337).items:
+        assert then[sequence] == pytest.approx(now[sequence], abs=1e-4)
 
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])

@@ -191,7 +191,7 @@ def test_a_reshuffle_gets_a_warning(change, tokens, capsys):
 @pytest.mark.parametrize(
     ("more", "named"),
     [
-        (dict(init_from="out/latest"), r"learning_rate=0.003 \(it had 0.0001\)"),
+        (dict(init_from="out/latest"), r"learning_rate=2e-05 \(it had 0.0001\)"),
         (dict(init_from="out/latest", learning_rate=1e-5), r"learning_rate=1e-05 \(it had 0.0001\)"),
         ({}, r"learning_rate=0.003 \(it had 0.0001\)"),
     ],

@@ -52,11 +52,13 @@ def test_a_dry_run_counts_the_steps_and_tokens_of_the_real_one(seed, capsys):
 def test_the_plan_says_what_is_cut_and_what_defeats_itself(capsys):
     turns = [{"role": role, "content": "x" * 30} for role in ("user", "assistant") * 3]
     prepared([{"messages": turns}, *chats(1)], tokenizer=LETTERS)
-    words = flags(dataset="set", block_size=64, epochs=2, min_lr=1, machine="H200", dry_run=True)
+    words = flags(
+        dataset="set", eval_iters=0, warmup_iters=50, block_size=64, epochs=2, min_lr=1, machine="H200", dry_run=True
+    )
     train.main(words)
     out, err = (" ".join(text.split()) for text in capsys.readouterr())
     assert "of 2 conversations are longer" in out and "replies lost: 2, and cut short: " in out
-    assert "of evaluations and saves" in out and "in all" in out
+    assert "0 evaluations and 1 save" in out and "in all" in out
     assert "outlasts the run's 1" in err and "min_lr=1 is above" in err and "more than all the data" in err
     train.main(["configure/chat.py", "--init_from=scratch", "--dataset=absent", "--dry_run"])
     assert "2 epochs on absent" in capsys.readouterr().out
@@ -183,5 +185,5 @@ def test_the_tokens_of_a_million_epochs_are_estimated(step, monkeypatch, capsys)
     prepared(chats(5), tokenizer=LETTERS)
     orders, shuffled = [], loader._shuffled
     monkeypatch.setattr(loader, "_shuffled", lambda *args: orders.append(None) or shuffled(*args))
-    train.main(["--dataset=set", "--block_size=64", "--max_iters=1000000", step, "--dry_run"])
+    train.main(["--dataset=set", "--block_size=64", "--max_iters=1000000", "--eval_iters=0", step, "--dry_run"])
     assert "1,000,000 steps" in capsys.readouterr().out and len(orders) < 5000
