@@ -8,12 +8,14 @@ if __name__ == "__main__":  # these must come before torch is imported
     limit_openmp_spinning()
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from benchmarks import adam, calibration, gradcheck, memory, predict, rates, step
 from benchmarks.options import Options
 from checkpoint.folder import open_folder
+from common import provenance
 from common.options import parse
 from configure import settings
 from engine.ranks import Ranks
@@ -46,7 +48,8 @@ def main(argv: list[str]) -> None:
             raise Refusal(f"there is no folder to write {path} in")
     figures = MODES.get(mode, step.run)(options)
     if options.json:
-        Path(options.json).write_text(json.dumps(figures, indent=1))
+        record = {"settings": asdict(options), "provenance": provenance.record(options.device)}
+        Path(options.json).write_text(json.dumps(figures | record, indent=1))
 
 
 if __name__ == "__main__":

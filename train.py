@@ -37,8 +37,8 @@ def learning_rate(settings: Settings, done: int) -> float:
     if done < settings.warmup_end:
         return peak * (done + 1) / (settings.warmup_end + 1)
     start, end = settings.warmup_end, settings.decay_end
-    if settings.schedule == "wsd":  # it stays at the peak until the last fifth
-        start = max(start, end - math.ceil(end / 5))
+    if settings.schedule == "wsd":  # it stays at the peak until the cooldown
+        start = max(start, end - (settings.cooldown_iters or math.ceil(end / 5)))
     along = 1.0 if done >= end else max(0, done - start) / (end - start)
     left = (1 + math.cos(math.pi * along)) / 2 if settings.schedule == "cosine" else 1 - along
     low = peak / 10 if settings.min_lr is None else settings.min_lr
@@ -78,6 +78,7 @@ def loop(run: Run, report: Report, saver: Saver) -> None:
         row = train_step(settings, run.work, run.engine, run.train, progress.iter, first)
         progress.iter += 1
         progress.rows += examples_in_step(settings, run.train, first)
+        progress.tokens += row["tokens"]
 
         # log
         report.step(**row)
@@ -89,7 +90,7 @@ def main(argv: list[str]) -> None:
         with open_run(*read(argv)) as run:
             if run is None:  # a dry run, or a merge
                 return
-            with Report(run) as report:
+            with Report(run, learning_rate) as report:
                 if run.settings.eval_only:
                     report.evaluation(**run.validation())
                     return

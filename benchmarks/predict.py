@@ -52,5 +52,6 @@ def run(options: Options) -> dict[str, Any]:
     print(f"{seconds:.1f} s a step, {throughput}, {tflops:.0f} model TFLOP/s")
     timeline.show(options, title, spans, busy)
     print(bottleneck(busy, tokens, options.clip_mode, most_tokens(work, plan.machine), bool(plan.sizes.on_disk)))
+    peak = None if measured else cards.peak_of(gpu)
     figures = {"what": title, "rates": rates._asdict(), "seconds": seconds, "tflops": tflops, "busy": busy}
-    return figures | {"tokens": tokens, "host_bytes": host_bytes}
+    return figures | {"tokens": tokens, "host_bytes": host_bytes, "mfu": peak and tflops / peak}

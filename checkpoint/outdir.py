@@ -42,6 +42,7 @@ class Progress:
     evaluated: int = -1  # the last step to be evaluated
     best_val_loss: float | None = None
     bad_steps: int = 0  # non-finite steps in a row
+    tokens: int = 0  # in all the steps taken
 
 
 class Manifest(NamedTuple):
@@ -71,6 +72,7 @@ class OutDir:
     def __init__(self, path: str, ranks: Ranks, overwrite: bool = False) -> None:
         self.path = Path(path).expanduser()
         self.keep = 1  # how many checkpoints' weights stay
+        self.keep_optimizers = 1  # how many stay whole
         self._ranks = ranks
         self._overwrite = overwrite  # the first save replaces all that is here
         self._lock: os.stat_result | None = None
@@ -260,7 +262,7 @@ class OutDir:
         return lines
 
     def _remove_replaced(self, new: Manifest) -> None:
-        """Removes all but `latest` and the weights of this run's best and last few checkpoints."""
+        """Removes all but this run's last few checkpoints, and the weights of its best and of a few more."""
         folders = self._folders()
         if new.links == ["diverged"]:
             for folder, manifest in folders.items():
@@ -269,7 +271,8 @@ class OutDir:
             return
         own = [folder for folder, manifest in folders.items() if manifest.run == new.run and "latest" in manifest.links]
         steps = {folders[folder].step: folder for folder in reversed(own) if folders[folder].step <= new.step}
-        kept = [steps[step] for step in sorted(steps)[-self.keep :]]
+        whole = [steps[step] for step in sorted(steps)[-self.keep_optimizers :]]
+        kept = [*whole, *(steps[step] for step in sorted(steps)[-self.keep :])]
         best = self._target("best")
         if best in own or not self._overwrite:
             kept.append(best)
@@ -277,7 +280,7 @@ class OutDir:
             if self._target(name) in folders.keys() - kept:
                 (self.path / name).unlink()
         for folder, manifest in folders.items():
-            if manifest.number != new.number:
+            if manifest.number != new.number and folder not in whole:
                 _remove(folder, manifest, weights=folder not in kept)
 
     def _folders(self) -> dict[Path, Manifest]:

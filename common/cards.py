@@ -53,13 +53,14 @@ _CUDA_NAMES: dict[str, tuple[str, int | None]] = {
     "H100 80GB HBM3": ("H100", 989),
     "H100 NVL": ("", 835),
     "H100 PCIe": ("", 756),
-    "G?B200": ("B200", None),
+    "GB200": ("B200", None),
+    "B200": ("B200", 2250),
     "A100": ("A100", 312),
     "RTX PRO 6000": ("RTXPRO6000", None),
-    "RTX 5090": ("RTX5090", None),
+    "RTX 5090": ("RTX5090", 210),
     "RTX 4090 D": ("RTX4090", None),
     "RTX 4090": ("RTX4090", 165),
-    "RTX 3090": ("RTX3090", None),
+    "RTX 3090": ("RTX3090", 71),
     "GB10": ("SPARK", None),
 }
 
@@ -85,3 +86,7 @@ def recognise(cuda_name: str) -> Card | None:
 
 def peak_tflops(cuda_name: str) -> float | None:
     return _look_up(cuda_name)[1]
+
+
+def peak_of(card: Card) -> float | None:
+    return max((peak for name, peak in _CUDA_NAMES.values() if name == card.name and peak), default=None)

@@ -96,6 +96,11 @@ def cpu_features() -> str:
     return "\n".join([platform.machine(), *platform.libc_ver(), *sorted(set(lines))])
 
 
+def cpu_name() -> str:
+    found = re.search(r"^model name\s*: (.*)", _read(_ROOT / "proc/cpuinfo"), re.MULTILINE)
+    return found[1] if found else platform.machine()
+
+
 def existing(path: Path) -> Path:
     """Returns `path`, or the nearest folder above it that exists."""
     return next(p for p in (path.resolve(), *path.resolve().parents) if p.exists())

@@ -1,7 +1,11 @@
 """120.27B parameters on one H200 (141 GB) with 1.5 TB of RAM.
 
+This shows the system, and yields no useful model: in its week it sees 0.4B tokens, where this size wants trillions.
+
 host    120.27B x 12 B = 1,443 GB, and three gradient buffers of 1.38B x 2 B = 8 GB. A global clip would need 1,684.
 device  87 saved inputs x 40,960 tokens x 12,288 x 2 B = 88 GB, and slots for a block of 1.38B x 14 B = 19 GB.
+step    At most 65,536 tokens fit. Each saves 2.1 MB of inputs, and the host has little RAM left for those that spill.
+disk    A checkpoint is 1,443 GB, and takes 12 minutes to save at 2 GB/s.
 """
 
 out_dir = "out-gpt120b"
@@ -25,4 +29,4 @@ max_iters = 10_000
 
 eval_interval = 250
 log_interval = 1
-save_minutes = 240  # a save takes 12 minutes at 2 GB/s
+save_minutes = 330  # longer than the time between evaluations, which save too

@@ -27,4 +27,4 @@ max_iters = 10_000
 
 eval_interval = 250
 log_interval = 1
-save_minutes = 180
+save_minutes = 240  # longer than the time between evaluations, which save too

@@ -26,3 +26,4 @@ max_iters = 10_000
 
 eval_interval = 250
 log_interval = 1
+save_minutes = 90  # longer than the time between evaluations, which save too

@@ -43,6 +43,7 @@ class Settings:
 
     out_dir: str = option("out", "where the log and the checkpoints go", resume="command", topic="The run")
     init_from: str = option("scratch", "scratch, resume, a folder, or NAME[@REVISION] on the hub", resume="command")
+    branch_from: str | None = option(None, "another run's checkpoint, which out_dir continues", resume="command")
     random_init: bool = option(False, "init_from gives only the architecture", resume="fixed", needs="pretrained")
     dataset: str = option("stdlib", "a name under data/, or a folder; a published model needs one", resume="data")
     seed: int = option(1337, "for the weights, the data order and dropout", 0)
@@ -70,8 +71,9 @@ class Settings:
     decay_lr: bool = option(True, "warm up, then follow the schedule; False keeps the learning rate constant")
     warmup_iters: int = option(50, "* steps of linear warm-up", 0, 2**63, replaces="warmup_ratio", needs="decay_lr")
     warmup_ratio: float | None = option(None, "the warm-up as a fraction of the run", 0, 1, needs="decay_lr")
-    schedule: Literal["cosine", "linear", "wsd"] = option("cosine", "wsd decays over the last fifth", needs="decay_lr")
+    schedule: Literal["cosine", "linear", "wsd"] = option("cosine", "wsd is constant until its end", needs="decay_lr")
     lr_decay_iters: int | None = option(None, "where the decay ends (default: last step)", 0, 2**63, needs="decay_lr")
+    cooldown_iters: int | None = option(None, "the steps of wsd's decay (default: a fifth of the run)", 1, 2**63)
     min_lr: float | None = option(None, "the final learning rate (default: a tenth of the peak)", 0, needs="decay_lr")
     weight_decay: float = option(0.1, "on tensors with two or more dimensions", 0)
     beta1: float = option(0.9, "AdamW's decay of the mean gradient", 0, 1)
@@ -110,6 +112,7 @@ class Settings:
         True, "False: evaluations save the best only", resume="free", needs="evaluates"
     )
     keep_checkpoints: int = option(1, "how many checkpoints' weights stay", 1, 2**31, needs="save")
+    keep_optimizers: int = option(1, "how many checkpoints stay resumable", 1, 2**31, needs="save_optimizer")
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed", needs="save")
     overwrite: bool = option(False, "start anew instead of continuing from out_dir's checkpoint", resume="command")
 
@@ -203,6 +206,10 @@ def read(argv: list[str], kind: Any = Settings) -> tuple[Any, dict[str, Any]]:
         raise Refusal("out_dir is empty; name a folder, or . for this one")
     if settings.overwrite and settings.init_from == "resume":
         raise Refusal("overwrite=True would remove the checkpoint that init_from=resume continues from")
+    if settings.branch_from:
+        if "init_from" in given:
+            raise Refusal("branch_from takes the model and the settings from its checkpoint; leave init_from out")
+        settings = replace(settings, init_from="resume")
     # A run that is resumed has more settings in its checkpoint, and is completed once those are known.
     return _follow_machine(settings) if settings.init_from == "resume" else complete(settings), given
 
@@ -225,6 +232,8 @@ def complete(settings: Settings) -> Settings:
             f"step_tokens={settings.step_tokens} must hold a sequence of block_size={settings.block_size}; give "
             f"--step_tokens={settings.block_size} or a lower block_size"
         )
+    if settings.cooldown_iters and not (settings.schedule == "wsd" and settings.decay_lr):
+        raise Refusal("cooldown_iters needs --schedule=wsd and --decay_lr=True")
     if settings.eval_only and not settings.evaluates:
         raise Refusal("eval_only has nothing to do with eval_iters=0")
     return settings

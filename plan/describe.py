@@ -12,7 +12,7 @@ from common.formatting import count, duration, gb
 from configure.settings import Settings
 from layers import fla
 from layers.unit import count_parameters
-from plan import speed
+from plan import pauses, speed
 from plan.disk import Disk
 from plan.fit import fit, most_tokens
 from plan.memory import DeviceMemory, HostMemory, Plan
@@ -50,7 +50,7 @@ def describe(settings: Settings, plan: Plan, disk: Disk, length: RunLength | Non
     rows["scoring"] = scoring
     if settings.save and not settings.eval_only:
         older = f"; the weights of {disk.older} more stay" if disk.older else ""
-        one = f"a checkpoint is {gb(disk.checkpoint)}, and saving needs two"
+        one = f"a checkpoint is {gb(disk.checkpoint)}, and saving needs room for {disk.whole + 1}"
         rows["disk"] = f"{gb(disk.total)} in {settings.out_dir}: {one}{older}"
         if host.file_system(Path(settings.out_dir).expanduser()) in host.RAM_BACKED:
             rows["disk"] = f"{rows['disk']}. That folder is in RAM, which leaves the host that much less"
@@ -121,11 +121,15 @@ def _step_rows(plan: Plan) -> dict[str, str]:
     return rows
 
 
+def _some(n: float, noun: str) -> str:
+    return f"{n:,.10g} {noun}{'' if n == 1 else 's'}"
+
+
 def _run(settings: Settings, length: RunLength | None) -> str:
     n, unit = (settings.max_iters, "step") if settings.epochs is None else (settings.epochs, "epoch")
     if length:
         n, unit = length.steps, "step"
-    text = f"{n:,.10g} {unit}{'' if n == 1 else 's'} on {settings.dataset}"
+    text = f"{_some(n, unit)} on {settings.dataset}"
     text += f", at a learning rate of {settings.learning_rate:g}"
     if length:
         text += f": {length.epochs:,.2f} epochs, {length.tokens:,} tokens{' to go' if length.done else ''}"
@@ -139,14 +143,13 @@ def _time(settings: Settings, plan: Plan, disk: Disk, length: RunLength | None) 
     step = speed.seconds(plan)
     text = f"{plan.work.typical_tokens / step:,.0f} tokens/s: {duration(step)} a step"
     if length or settings.epochs is None:
-        steps = length.steps - length.done if length else settings.max_iters
-        evaluations = math.ceil(steps / settings.eval_interval) + 1 if settings.evaluates else 0
+        done, steps = (length.done, length.steps) if length else (0, settings.max_iters)
         evaluated = settings.eval_examples / settings.examples  # in steps' worth of examples
         evaluation = speed.forward_pass(plan, min(2, evaluated)) * max(1, evaluated / 2)
-        timed_saves = steps * step / (60 * settings.save_minutes) if settings.save_minutes else 0
-        saves = max(1, evaluations - 1, timed_saves) if settings.save else 0
-        pauses = evaluations * evaluation + saves * disk.checkpoint / _SAVING_SPEED
-        text += f", and with {duration(pauses)} of evaluations and saves, {duration(steps * step + pauses)} in all"
+        evaluations, saves = pauses.count(settings, done, steps, step, evaluation)
+        paused = evaluations * evaluation + saves * disk.checkpoint / _SAVING_SPEED
+        text += f", and with {duration(paused)} for {_some(evaluations, 'evaluation')} and {_some(saves, 'save')}"
+        text += f", {duration(max(0, steps - done) * step + paused)} in all"
     return f"{text} (predicted for the {card.name}, {card.caveats}){_faster_step(plan)}"
 
 

@@ -11,8 +11,9 @@ from plan.work import Work
 
 class Disk(NamedTuple):
     checkpoint: int  # bytes in one
-    older: int  # how many checkpoints stay beside the last, as weights alone
-    total: int  # bytes for the last checkpoint, the one being written, and those older ones
+    whole: int  # how many stay
+    older: int  # how many more stay, as weights alone
+    total: int  # bytes for those, and for the one being written
 
 
 def disk_for(settings: Settings, work: Work, source: Folder | None) -> Disk:
@@ -25,5 +26,6 @@ def disk_for(settings: Settings, work: Work, source: Folder | None) -> Disk:
         weights = work.dtype.itemsize * count_parameters(work.units) + carried
         optimizer = cold_bytes(work.dtype) * trained
     checkpoint = weights + optimizer if settings.save_optimizer else weights
-    older = settings.keep_checkpoints - 1 if settings.always_save_checkpoint else settings.keep_checkpoints
-    return Disk(checkpoint, older, 2 * checkpoint + older * weights)
+    whole = settings.keep_optimizers
+    older = max(0, settings.keep_checkpoints - whole) + (not settings.always_save_checkpoint)
+    return Disk(checkpoint, whole, older, (whole + 1) * checkpoint + older * weights)

@@ -10,6 +10,8 @@ from data import loader, store, tokenizer
 from data.loader import Split
 from runs.source import Source, check_pairs
 
+_QWEN, _QWEN_IDS = "Qwen/Qwen2.5-7B", 151_665  # the larger configs have the rows for this tokenizer
+
 
 class Data(NamedTuple):
     folder: Path
@@ -39,7 +41,8 @@ def how_to_get_data(source: Source) -> str | None:
     if name == "stdlib":
         is_unnamed = source.settings.fine_tunes and "dataset" not in source.chosen and not source.checkpoint
         return "no data set is named; give --dataset a folder from data/prepare.py" if is_unnamed else None
-    return None if loader.find(name) else loader.is_missing(name, source.folder.name if source.folder else "gpt2")
+    from_scratch = _QWEN if source.work.model.vocab_size >= _QWEN_IDS else "gpt2"
+    return None if loader.find(name) else loader.is_missing(name, source.folder.name if source.folder else from_scratch)
 
 
 def open_data(source: Source) -> Data | None:
@@ -47,6 +50,8 @@ def open_data(source: Source) -> Data | None:
     settings, work, folder = source.settings, source.work, source.folder
     if not needs_data(source) or (settings.dry_run and not loader.find(settings.dataset)):
         return None
+    if missing := how_to_get_data(source):
+        raise Refusal(missing)
 
     dataset = loader.Dataset(settings.dataset, folder)
     if folder:

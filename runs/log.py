@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from checkpoint.outdir import Progress
+from checkpoint.outdir import Progress, manifest_of
 from runs.run import Run
 
 _LINE_START = b'{"iter"'
@@ -19,10 +19,10 @@ class Log:
         self._file = open(self._path, "a+b", buffering=0)  # noqa: SIM115
         if run.settings.eval_only:
             return
-        if run.resumed:
-            self._rewind(run.progress)
-        else:
+        if not run.resumed or run.branches:
             self._begin(replaced_run=run.out.run_id())
+        if run.resumed:
+            self._rewind(run.resumed.resolve(), run.progress, run.branches)
 
     def _begin(self, replaced_run: str | None) -> None:
         """The log of a run that is being overwritten stays for as long as its checkpoint does."""
@@ -31,18 +31,20 @@ class Log:
             self._path.rename(aside)
         self._replace(b"")
 
-    def _rewind(self, progress: Progress) -> None:
-        """Keeps the lines up to the checkpoint, since the run will write the rest again."""
-        aside = self._aside(progress.wandb_id)
+    def _rewind(self, checkpoint: Path, progress: Progress, is_anothers: bool) -> None:
+        """Takes the lines up to the checkpoint from its run's log, since this run will write the rest again."""
+        manifest = manifest_of(checkpoint)
+        aside = checkpoint.with_name(self._aside(manifest.run if is_anothers and manifest else progress.wandb_id).name)
+        log = aside if aside.exists() else checkpoint.with_name(self._path.name) if is_anothers else self._path
         kept = []
-        for line in (aside if aside.exists() else self._path).read_bytes().splitlines():
+        for line in log.read_bytes().splitlines() if log.exists() else ():
             line = line[max(0, line.rfind(_LINE_START)) :]  # a full disk may have left half a line before it
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
                 if row["iter"] <= (progress.evaluated if "val_loss" in row else progress.iter):
                     kept.append(line + b"\n")
         self._replace(b"".join(kept))
-        aside.unlink(missing_ok=True)
+        self._aside(progress.wandb_id).unlink(missing_ok=True)
 
     def move(self, folder: Path) -> None:
         """Moves the log into a new folder, when the old one has vanished. The open file still holds the lines."""

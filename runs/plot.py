@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 if not __package__:  # run as a script: the project's root is what imports start from
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
@@ -13,38 +14,42 @@ if not __package__:  # run as a script: the project's root is what imports start
 from common.errors import Refusal, run_command
 from common.options import option, parse
 
-_Curves = dict[str, dict[int, float]]  # each figure's values, by step
+_Curves = dict[str, dict[int, float]]  # each figure's values, by step or by tokens
 
 
 @dataclass(frozen=True)
 class _Options:
-    """usage: python runs/plot.py OUT_DIR... [--out=FILE]"""
+    """usage: python runs/plot.py OUT_DIR... [--out=FILE] [--x=tokens] [--log]"""
 
     out: str | None = option(None, "the picture: a .png, .svg or .pdf (default: plot.png in the first OUT_DIR)")
+    x: Literal["step", "tokens"] = option("step", "what the curves are drawn over")
+    log: bool = option(False, "a logarithmic axis for the loss")
 
 
-def _curves(out_dir: Path) -> _Curves:
+def _curves(out_dir: Path, x: str = "step") -> _Curves:
     path = out_dir / "log.jsonl"
     if not path.is_file():
         raise Refusal(f"there is no {path}; name a run's out_dir")
     curves: _Curves = defaultdict(dict)
+    tokens = 0
     for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # a line may be torn
             row = json.loads(line)
+            tokens = row.get("total_tokens", tokens + row.get("tokens", 0))  # older logs have no total
             for name, value in row.items():
                 if (name in ("loss", "lr") or name.startswith("val_loss")) and value is not None:
-                    curves[name][int(row["iter"])] = float(value)
+                    curves[name][int(row["iter"] if x == "step" else tokens)] = float(value)
     return curves
 
 
-def _draw(runs: dict[str, _Curves], out: Path) -> None:
+def _draw(runs: dict[str, _Curves], out: Path, options: _Options) -> None:
     try:
         import matplotlib
         from matplotlib.figure import Figure
     except ImportError:
         raise Refusal("drawing needs matplotlib: pip install matplotlib") from None
     matplotlib.rcParams["text.parse_math"] = False  # a folder's name may have dollar signs
-    figure = Figure(figsize=(8, 6), layout="constrained")
+    figure = Figure(figsize=(10, 6), layout="constrained")
     losses, rates = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     for i, (run, curves) in enumerate(runs.items()):
         rates.plot(*zip(*curves.pop("lr", {}).items()), color=f"C{i}")
@@ -52,10 +57,10 @@ def _draw(runs: dict[str, _Curves], out: Path) -> None:
             style = {"alpha": 0.45} if name == "loss" else {"marker": "os^vD"[(j - 1) % 5], "markersize": 5}
             label = f"{run}: {name}" if len(runs) > 1 else name
             losses.plot(*zip(*values.items()), color=f"C{i if len(runs) > 1 else j}", label=label, **style)
-    losses.set(ylabel="loss", title=", ".join(runs))
-    rates.set(xlabel="step", ylabel="learning rate", ylim=0)
+    losses.set(ylabel="loss", yscale="log" if options.log else "linear", title=", ".join(runs))
+    rates.set(xlabel=options.x, ylabel="learning rate", ylim=0)
     if losses.lines:
-        legend = losses.legend(losses.lines, ["?"] * len(losses.lines))
+        legend = figure.legend(losses.lines, ["?"] * len(losses.lines), loc="outside right upper")
         for text, line in zip(legend.texts, losses.lines):  # it would leave out a label that begins with _
             text.set_text(str(line.get_label()))
     try:
@@ -67,8 +72,9 @@ def _draw(runs: dict[str, _Curves], out: Path) -> None:
 def main(argv: list[str]) -> None:
     given = list(parse(_Options, argv))
     out_dirs = [Path(word).expanduser() for key, word in given if not key] or [Path("out")]
-    out = Path(dict(given).get("out") or out_dirs[0] / "plot.png").expanduser()
-    _draw({str(out_dir): _curves(out_dir) for out_dir in out_dirs}, out)
+    options = _Options(**{key: value for key, value in given if key})
+    out = Path(options.out or out_dirs[0] / "plot.png").expanduser()
+    _draw({str(out_dir): _curves(out_dir, options.x) for out_dir in out_dirs}, out, options)
     print(f"wrote {out}")
 
 

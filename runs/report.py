@@ -5,18 +5,21 @@ import math
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 from tqdm import tqdm
 
+from common import hub, provenance
 from common.errors import Refusal, say, warn
+from configure.settings import Settings
 from engine.device import Span
 from plan.fit import most_tokens
 from runs.log import Log
 from runs.run import Run
 
+_SETTINGS = "run_settings.json"
 _PROFILED = range(4, 7)  # the steps of this process that are timed lane by lane, once compiling is over
 
 
@@ -57,7 +60,7 @@ def bottleneck(
 class Report:
     """Only the first rank writes the log."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, learning_rate: Callable[[Settings, int], float]) -> None:
         settings = run.settings
         self._run = run
         self._silent = run.machine.ranks.rank > 0
@@ -73,12 +76,34 @@ class Report:
         if not self._silent:
             self._wandb = self._start_wandb() if settings.wandb_log else None
             self._log = Log(run)
+            if not (run.settings.eval_only or (run.resumed and run.finished)):
+                with self._warning_of(f"{_SETTINGS} could not be written"):
+                    self._write_settings()
         if run.resumed and settings.eval_only:
-            say(f"evaluating {run.out.latest} at step {run.progress.iter}")
+            say(f"evaluating {run.resumed} at step {run.progress.iter}")
         elif run.resumed:
             nothing_left = "; the run is complete, so raise max_iters or epochs to train on" if run.finished else ""
-            say(f"resuming from {run.out.latest} at step {run.progress.iter}{nothing_left}")
+            verb = "branching" if run.branches else "resuming"
+            say(f"{verb} from {run.resumed} at step {run.progress.iter}{nothing_left}")
+        if run.earlier_settings and not run.finished:
+            then, now = (learning_rate(each, run.progress.iter) for each in (run.earlier_settings, settings))
+            if then != now:
+                say(f"the next learning rate is {now:.4g}, where the earlier settings would have given {then:.4g}")
         self._step_ended = time.perf_counter()
+
+    def _write_settings(self) -> None:
+        """The file also says which code and machine took the steps, from each start on."""
+        run = self._run
+        starts: list[dict] = []
+        with contextlib.suppress(Refusal, KeyError):
+            starts = hub.read_json(run.resumed.with_name(_SETTINGS))["starts"] if run.resumed else []
+        starts = [start for start in starts if start["iter"] < run.progress.iter]
+        starts.append({"iter": run.progress.iter, **provenance.record(run.work.device)})
+        settings = asdict(run.settings) | {
+            "init_from": run.progress.init_from,
+            "branch_from": run.record.get("branch_from"),
+        }
+        (run.out.path / _SETTINGS).write_bytes(hub.to_json({"settings": settings, "starts": starts}))
 
     def _start_wandb(self) -> Any:
         import wandb
@@ -99,6 +124,8 @@ class Report:
         return run
 
     def record(self, **row: Any) -> None:
+        if not self._run.settings.eval_only:
+            row["total_tokens"] = self._run.progress.tokens
         if not self._silent:
             with self._warning_of("log.jsonl could not be written"):
                 self._log.write(row)

@@ -1,6 +1,6 @@
 """Continues a run as itself: on its own data, from its own place in that data, with its own optimizer."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from data import loader
 from data.loader import Split
 from runs import defaults
 from runs.datasets import Data
+from runs.length import all_steps
 from runs.run import Run
-from runs.same_run import source_record
+from runs.same_run import absolute, recorded_settings, source_record
 from runs.source import Source
 from stream import Engine
 
@@ -41,7 +42,9 @@ def record(source: Source, data: Data | None) -> dict[str, Any]:
         old = source.checkpoint.state or {}
         # A run's health is judged on certain examples, so it carries on only if those still exist.
         kept = ["source"] if _differs(old, new, "train", "block_size", "dpo_beta") else ["source", "health"]
-        new |= {key: old[key] for key in kept if key in old}
+        new |= {key: old[key] for key in (*kept, "branch_from") if key in old}
+        if source.branches:
+            new["branch_from"] = str(absolute(str(settings.branch_from)))
     elif folder and not folder.commit:
         new["source"] = source_record(folder.path)
     if folder and source.work.lora:
@@ -62,6 +65,9 @@ def progress_of(checkpoint: Folder, settings: Settings, train: Split | None, qui
         progress = Progress(**state["progress"])
     except (KeyError, TypeError) as error:
         raise Refusal(f"{checkpoint.name}/{STATE} is malformed: {error!r}") from None
+    if train and not progress.tokens:  # older checkpoints did not count them
+        length = state.get("settings", {}).get("block_size", settings.block_size)
+        progress.tokens = round(progress.rows * (length if train.lengths is None else train.lengths.mean()))
     if train and "data" in state and (warning := _follow_data(settings, checkpoint, train, progress)) and not quietly:
         warn(warning)
     return progress
@@ -89,6 +95,13 @@ def _follow_data(settings: Settings, checkpoint: Folder, train: Split, progress:
         )
     progress.rows = 0
     return f"{changed}; the run goes on with the new data from its start"
+
+
+def earlier_settings(checkpoint: Folder, train: Split, progress: Progress) -> Settings | None:
+    """Returns the settings that the checkpoint's run would have gone on with."""
+    recorded = recorded_settings(checkpoint)
+    settings = Settings(**recorded)
+    return replace(settings, max_iters=all_steps(settings, train, progress)) if recorded else None
 
 
 def restore(checkpoint: Folder, engine: Engine) -> None:

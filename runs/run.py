@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,12 @@ class Run:
     data: Data | None  # None in a run that takes no step, such as a merge
     out: OutDir
     progress: Progress
-    resumed: bool
+    resumed: Path | None  # the checkpoint that it goes on from
     files: hub.Files  # what a checkpoint holds beside its tensors
     record: dict[str, Any]  # what a checkpoint says about the run
     save_as: SaveAs
+    branches: bool = False  # that checkpoint is another run's
+    earlier_settings: Settings | None = None  # that checkpoint's
 
     @property
     def train(self) -> Split:

@@ -1,5 +1,7 @@
-"""Reads the settings of the run in `out_dir`, and checks that a command describes that run or names what differs."""
+"""Reads a checkpoint's settings, and checks that a command describes its run or names what differs."""
 
+import glob
+import os
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from data import loader
 from zoo import forks
 
 _WAY_OUT = "choose another out_dir, continue it with --init_from=resume, or replace it with --overwrite=True"
-_ABOUT_SAVING = ("keep_checkpoints", "save_optimizer")
+_ABOUT_SAVING = ("keep_checkpoints", "keep_optimizers", "save_optimizer")
 
 
 def recorded_settings(checkpoint: Folder) -> dict[str, Any]:
@@ -52,6 +54,30 @@ def _own_data(checkpoint: Folder, data: dict[str, Any], name: str) -> str:
     return data["folder"] if loader.find(data["folder"]) else name
 
 
+def trunk(settings: Settings) -> str:
+    """Returns the checkpoint that `branch_from` names. A shell does not expand a pattern inside a flag."""
+    name = os.path.expanduser(str(settings.branch_from))
+    found = [name] if os.path.exists(name) else sorted(glob.glob(name))
+    if len(found) != 1:
+        raise Refusal(f"branch_from={name} must name one checkpoint, and names {', '.join(found) or 'none'}")
+    return found[0]
+
+
+def check_branch(settings: Settings, checkpoint: Folder, is_own: bool) -> None:
+    """`is_own` says that the checkpoint is the one in out_dir, and not the trunk's."""
+    name = str(settings.branch_from)
+    began = (checkpoint.state or {}).get("branch_from", "")
+    if is_own and began != str(absolute(name)) and not _has_moved_along(began, name, checkpoint):
+        raise Refusal(f"{settings.out_dir} holds another run than a branch from {name}; choose another out_dir")
+    if not is_own and checkpoint.path.parent == Path(settings.out_dir).expanduser().resolve():
+        raise Refusal(f"{name} is a checkpoint of the run in {settings.out_dir}; a branch needs another out_dir")
+    if not is_own and checkpoint.state is None:
+        raise Refusal(
+            f"{name} has no optimizer state to branch from; keep_optimizers keeps that in older checkpoints, and "
+            f"--init_from={checkpoint.name} starts a new run from the weights"
+        )
+
+
 def check(settings: Settings, given: dict[str, Any], checkpoint: Folder) -> None:
     if checkpoint.state is None and not settings.trains and not settings.eval_only:
         raise Refusal(f"{checkpoint.name} holds a model already; choose another out_dir, or give --overwrite=True")
@@ -71,10 +97,10 @@ def check(settings: Settings, given: dict[str, Any], checkpoint: Folder) -> None
 
 def identity(init_from: str) -> str:
     """Returns `init_from` as a checkpoint records it, so that it means the same from any folder."""
-    return str(_absolute(init_from)) if init_from != "scratch" and Path(init_from).expanduser().exists() else init_from
+    return str(absolute(init_from)) if init_from != "scratch" and Path(init_from).expanduser().exists() else init_from
 
 
-def _absolute(name: str) -> Path:
+def absolute(name: str) -> Path:
     path = Path(name).expanduser().absolute()
     return path.parent.resolve() / path.name  # a link such as `latest` stays a link
 
@@ -93,7 +119,7 @@ def _names_itself(settings: Settings, checkpoint: Folder) -> bool:
 
 def _has_moved_along(began: str, init_from: str, checkpoint: Folder) -> bool:
     """An example is a run that began with /old/base, and has been copied to /new/run together with /new/base."""
-    return began.startswith("/") and _absolute(init_from) in fingerprint.candidates(began, checkpoint.path)
+    return began.startswith("/") and absolute(init_from) in fingerprint.candidates(began, checkpoint.path)
 
 
 def _check_source(settings: Settings, checkpoint: Folder) -> None:

@@ -17,6 +17,7 @@ from checkpoint.folder import STATE
 from checkpoint.outdir import manifest_of
 from checkpoint.save import NotFinite
 from common.errors import Refusal, reader_left, say, warn
+from plan.pauses import seconds_between_saves
 from runs.health import Health
 from runs.report import Report
 from runs.run import Run
@@ -37,7 +38,7 @@ class Saver:
         self._signals: list[int] = []
         self._first_step = run.progress.iter
         self._saved_step = run.progress.iter if run.resumed or run.settings.max_iters else -1
-        self._has_a_checkpoint = run.resumed
+        self._has_a_checkpoint = bool(run.resumed) and not run.branches
         self._saved_at = time.monotonic()
         self._due = False
         self._best = False
@@ -95,7 +96,7 @@ class Saver:
         """Returns whether the run ends here."""
         run = self._run
         ending = run.finished or self.stopping()
-        overdue = 0 < run.settings.save_minutes * 60 <= time.monotonic() - self._saved_at
+        overdue = time.monotonic() - self._saved_at >= seconds_between_saves(run.settings, self._has_a_checkpoint)
         overdue, vanished = run.machine.ranks.agree((overdue, run.out.vanished()))[0]
         if vanished:
             self._make_out_dir_anew()

@@ -29,7 +29,8 @@ class Source:
     chosen: dict[str, Any]  # those, and with init_from=resume the recorded ones too
     work: Work
     folder: Folder | None  # None for a run from scratch
-    checkpoint: Folder | None  # the same folder, if it is the run's own and is resumed
+    checkpoint: Folder | None  # the same folder, if it is resumed
+    branches: bool = False  # that checkpoint is another run's
     scorer: dict[str, Any] = field(default_factory=dict)  # describes the objective's reference or teacher, if any
 
     @property
@@ -62,14 +63,18 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
     newest = newest_checkpoint(settings, given)
     chosen, folder = given, None
     model: Model
-    if newest:
-        folder = open_folder(str(newest), reading=reading)
+    if newest or settings.branch_from:
+        folder = open_folder(str(newest) if newest else same_run.trunk(settings), reading=reading)
         folder.check_record()
+        if settings.branch_from:
+            same_run.check_branch(settings, folder, is_own=bool(newest))
         recorded = same_run.recorded_settings(folder)
+        if not newest:
+            recorded.pop("wandb_run_name", None)
         if settings.eval_only:
             recorded.pop("eval_iters", None)
         if settings.init_from == "resume":
-            chosen = same_run.settings_to_go_on_with(folder, recorded, given)
+            chosen = same_run.settings_to_go_on_with(folder, recorded, given) | {"init_from": "resume"}
             settings = complete(Settings(**chosen))
         elif recorded:
             kept = {name: recorded[name] for name in defaults.kept(folder, given) if name in recorded}
@@ -94,7 +99,8 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
     if loader.find(settings.dataset) or (settings.dataset == "stdlib" and not settings.dry_run):
         check_pairs(settings, settings.dataset)
     work = _choose_trainable(settings, with_regularisers(model, settings), folder).under(settings)
-    return Source(settings, given, chosen, work, folder, folder if newest else None)
+    branches = bool(settings.branch_from and not newest)
+    return Source(settings, given, chosen, work, folder, folder if newest or branches else None, branches)
 
 
 def check_pairs(settings: Settings, name: str) -> None:

@@ -97,6 +97,8 @@ def _decide(settings: Settings, given: dict[str, Any], ranks: Ranks, reading: co
     elif datasets.needs_data(source) and (missing := datasets.how_to_get_data(source)):
         say(missing)
 
+    if source.weights and source.weights.state and not source.checkpoint and data and settings.trains:
+        say(f"Adam and the data start anew; --branch_from={settings.init_from}, in place of init_from, continues both")
     advice.warn_of_no_effect(settings, given)
     advice.warn_of_the_schedule(settings, run_length)
     if settings.lora_rank and settings.save and not settings.eval_only:
@@ -119,14 +121,19 @@ def _with_length(source: Source, data: Data | None) -> tuple[Source, RunLength |
     if not checkpoint:
         settings = defaults.with_warm_up(settings, source.given, steps)
     elif steps <= progress.iter and not settings.eval_only:
+        if source.branches:
+            raise Refusal(f"{checkpoint.name} is at step {progress.iter}, so a branch needs a higher max_iters")
         same_run.check_finished(settings, source.given, checkpoint)
+    end = replace(settings, max_iters=steps).decay_end
+    if (settings.cooldown_iters or 0) > end and (run_length or settings.epochs is None):
+        raise Refusal(f"cooldown_iters={settings.cooldown_iters} is longer than the run's {end} steps")
     return replace(source, settings=settings), run_length
 
 
 def _still_holds(source: Source, ranks: Ranks) -> bool:
     """Whether `out_dir` is as it was found, and all ranks have found the same weights."""
     newest = newest_checkpoint(source.settings, source.given)
-    found = source.checkpoint and source.checkpoint.path
+    found = source.checkpoint.path if source.checkpoint and not source.branches else None
     unchanged = source.settings.eval_only or found == (newest and newest.resolve())
     views = ranks.agree((unchanged, source.folder and source.folder.path.name))
     return unchanged and len(set(views)) == 1
@@ -137,6 +144,7 @@ def _start(source: Source, plan: Plan, data: Data | None, out: OutDir, stack: co
     ranks = plan.machine.ranks
     saving = settings.save and not settings.eval_only
     out.keep = settings.keep_checkpoints
+    out.keep_optimizers = settings.keep_optimizers
     if saving:
         ranks.together(lambda: out.check_room(disk_for(settings, source.work, source.weights).total), everyone=False)
 
@@ -166,7 +174,11 @@ def _start(source: Source, plan: Plan, data: Data | None, out: OutDir, stack: co
     files, save_as = side_files.for_checkpoints(source, data, loaded)
     if saving and folder and source.work.lora:
         ranks.together(lambda: _hold(folder.base.path, progress, out), everyone=False)
-    run = Run(settings, plan.work, plan.machine, engine, data, out, progress, bool(checkpoint), files, record, save_as)
+    resumed = Path(checkpoint.name) if checkpoint else None
+    run = Run(settings, plan.work, plan.machine, engine, data, out, progress, resumed, files, record, save_as)
+    run.branches = source.branches
+    if checkpoint and data and data.train and not settings.eval_only:
+        run.earlier_settings = resume.earlier_settings(checkpoint, data.train, progress)
     if checkpoint and saving:
         resume.evaluate_best_again(run, checkpoint)
     if saving:  # this comes last, so that a run that is refused has changed nothing
@@ -185,7 +197,7 @@ def _progress(source: Source, data: Data | None) -> Progress:
     progress = resume.progress_of(folder, settings, data.train if data else None, quietly=True)
     if changes := same_run.changed_settings(settings, source.given, folder):
         say(f"the run goes on with {', '.join(changes.values())}")
-    return progress
+    return replace(progress, wandb_id=secrets.token_hex(8), best_val_loss=None) if source.branches else progress
 
 
 def _check_the_base_will_stay(source: Source) -> None:

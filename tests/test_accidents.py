@@ -117,7 +117,7 @@ def test_overwrite_keeps_the_source_until_it_is_replaced(accident, tokens, monke
         run(tokens, init_from="out/latest", overwrite=True, wandb_log=accident == "wandb")
     assert run(tokens) == whole
     assert len(run(tokens, init_from="out/latest", overwrite=True, max_iters=1)) == 3
-    assert {path.name[:6] for path in Path("out").iterdir()} == {".lock", "latest", "log.js", "step-1"}
+    assert {path.name[:6] for path in Path("out").iterdir()} == {".lock", "latest", "log.js", "run_se", "step-1"}
 
 
 def test_a_copy_that_skipped_the_links_resumes(tokens, capsys):
@@ -376,6 +376,7 @@ def test_no_sequence_of_accidents_loses_the_last_checkpoint_that_was_reported(se
         settings = dict(max_iters=began_at + 4, eval_interval=2, n_layer=1, overwrite=overwrite)
         settings |= dict(learning_rate=3e-3, grad_clip=1)
         settings |= dict(always_save_checkpoint=chance.random() < 0.7, keep_checkpoints=chance.randint(1, 2))
+        settings |= dict(keep_optimizers=chance.randint(1, 2))
         with monkeypatch.context() as patch:
             if accident in ("kill", "failed write"):
                 error = Killed if accident == "kill" else OSError(errno.ENOSPC, "No space left on device")

@@ -17,6 +17,7 @@ from helpers import ROOT, SMALL, assert_same, finish, flags, log, run, saved, st
 from safetensors.torch import load_file, save_file
 from test_accidents import Killed, before_step, contents, kill, step_of
 from test_carried import make as make_with_vision
+from test_objectives import pairs
 from test_pretrained import make as make_dense
 from test_pretrained import our_logits
 
@@ -378,9 +379,18 @@ def test_no_sequence_of_accidents_among_several_runs_loses_what_was_reported(see
     chance, real_save, home = random.Random(seed), OutDir.save, Path.cwd()
     shutil.copytree(tokens, "project/tokens")
     monkeypatch.chdir("project")
-    starts = {"full": {}, "tuned": dict(init_from="full/latest")}
+    starts = {"full": dict(keep_optimizers=2), "tuned": dict(init_from="full/latest")}
     starts |= {"lora": dict(init_from="full/latest", **LORA), "lora2": dict(init_from="tuned/best", **LORA)}
+    starts |= {"dpo": dict(init_from="full/latest", objective="dpo", dataset="set", block_size=64)}
+    starts |= {"student": dict(objective="distill", teacher="full/latest"), "branch": dict(branch_from="full/latest")}
     reported, at_risk = {}, {}
+
+    def evaluation(name):
+        if "objective" not in starts[name]:
+            return loss_of(OutDir(name, None).newest())
+        shutil.rmtree(f"{starts[name].get('dataset', 'tokens')}/scores")  # the scoring model must still be there
+        train.main(flags(init_from="resume", out_dir=name, eval_only=True, eval_iters=2))
+        return json.loads(Path(name, "evaluations.jsonl").read_text().splitlines()[-1])["val_loss"]
 
     def save(out, states, progress, files, save_as, record, links):
         if "diverged" not in links:
@@ -398,11 +408,21 @@ def test_no_sequence_of_accidents_among_several_runs_loses_what_was_reported(see
         return changed
 
     monkeypatch.setattr(OutDir, "save", save)
-    run("tokens", "full", n_layer=1, max_iters=2)
-    for turn in range(16):
-        name, accident = chance.choice([*starts, "full"]), chance.choice(["none", "none", "kill", "divergence", "move"])
+    pairs()
+    run("tokens", "full", n_layer=1, vocab_size=264, max_iters=2)
+    for turn in range(24):
+        name = chance.choice([*starts, "full", "full"])
+        accident = chance.choice(["none", "none", "kill", "divergence", "move"])
         overwrite = chance.random() < 0.25 and accident != "divergence"
-        settings = dict(n_layer=1, max_iters=4 + 2 * turn, eval_interval=2, overwrite=overwrite, grad_clip=1)
+        settings = dict(
+            n_layer=1,
+            vocab_size=264,
+            dataset="tokens",
+            max_iters=4 + 2 * turn,
+            eval_interval=2,
+            overwrite=overwrite,
+            grad_clip=1,
+        )
         settings |= dict(learning_rate=3e-3, always_save_checkpoint=name != "tuned") | starts[name]
         if accident == "divergence":
             settings |= dict(learning_rate=1e6, grad_clip=0)
@@ -410,14 +430,14 @@ def test_no_sequence_of_accidents_among_several_runs_loses_what_was_reported(see
             countdown = [chance.randint(1, 70)]
             for call in ["fsync", "rename", "replace", "unlink", "symlink", "rmdir"] * (accident == "kill"):
                 patch.setattr(os, call, dying(getattr(os, call), countdown))
-            run("tokens", name, **settings)
+            run(out_dir=name, **settings)
         if accident == "move":
             here, there = Path.cwd(), home / f"place{turn}" / "project"
             shutil.copytree(here, there, symlinks=True)
             monkeypatch.chdir(there)
             shutil.rmtree(here)
         for name in reported:
-            loss = loss_of(OutDir(name, None).newest())
-            assert loss in (reported[name], at_risk.get(name)), (turn, name)
+            loss = evaluation(name)
+            assert pytest.approx(loss, rel=1e-5) in (reported[name], at_risk.get(name)), (turn, name)
             reported[name] = loss
-    assert len(reported) >= 3
+    assert len(reported) >= 5 and reported.keys() & {"dpo", "student"}
