@@ -1,4 +1,7 @@
-"""Looks for each piece of a conversation in what the chat template wrote, and yields a warning for what is missing."""
+"""Looks for each piece of a conversation in what the chat template wrote.
+
+What a trained reply holds or depends on must be there. The template may rewrite it, as it will at inference.
+"""
 
 import json
 import re
@@ -8,15 +11,23 @@ from typing import Any
 from common.errors import Refusal
 from data.template import CLOSE, Message, Template, inline_reasoning, reasoning_of
 
-_LEFT_OUT = "that the chat template leaves out or rewrites"
+_WORD = re.compile(r"(?<![/\w])\w+")  # a template may take out a switch such as /no_think
 _WRAPPED_TWICE = re.compile(r"(<\w+>)\s*\1")
 
 
-def _find(text: str, written: str, start: int = 0) -> int:
+def _find(text: str, written: str) -> int:
     """Works like str.find, but also finds the text where it is escaped as JSON."""
-    if (index := written.find(text.strip(), start)) >= 0:
+    if (index := written.find(text.strip())) >= 0:
         return index
-    return max(written.find(json.dumps(text.strip(), ensure_ascii=escape)[1:-1], start) for escape in (False, True))
+    return max(written.find(json.dumps(text.strip(), ensure_ascii=escape)[1:-1]) for escape in (False, True))
+
+
+def _has(written: str, text: str) -> bool:
+    return _find(text, written) >= 0 or all(_find(word, written) >= 0 for word in set(_WORD.findall(text)))
+
+
+def _left_out(what: str, way_out: str = "change the record with --convert") -> Refusal:
+    return Refusal(f"the chat template leaves out {what}; {way_out}, or give --chat_template=plain")
 
 
 def _texts_in(value: Any, keys_are_names: bool = False) -> Iterator[str]:
@@ -41,37 +52,36 @@ def check_reply(template: Template, reply: Message, written: str, trained: bool)
     if trained and any(written.count(name) < names.count(name) for name in names):
         what = "tool calls" if names[0] not in written else "several tool calls in one reply"
         raise Refusal(f"the chat template cannot write {what}; use one that can, such as --chat_template=plain")
-    if any(_find(text, written) < 0 for text in _texts_in(calls)):
-        yield f"have a tool call with parts {_LEFT_OUT}"
-    if any(value is None for call in calls for value in call["arguments"].values()):
-        yield "have a tool call with a null argument, which is trained on; if that is padding, --convert can drop it"
     reasoning = reasoning_of(reply)
     inline = inline_reasoning(reply["content"])
-    if reasoning not in written:
-        yield f"have reasoning {_LEFT_OUT}" + ("" if trained else ", in a reply that is context only")
-    elif reasoning and inline and CLOSE not in template.source:
+    if not trained:
+        if not _has(written, reasoning):
+            yield "have reasoning in a reply that is context only, which the chat template leaves out"
+        return
+    if not all(
+        _has(written, text) for text in (*_texts_in(calls), reasoning, inline[1] if inline else reply["content"])
+    ):
+        raise _left_out("a part of a reply, of its reasoning or of its tool calls")
+    if any(value is None for call in calls for value in call["arguments"].values()):
+        yield "have a tool call with a null argument, which is trained on; if that is padding, --convert can drop it"
+    if reasoning and inline and CLOSE not in template.source:
         yield "have reasoning, for which the chat template has no place, so it is written in <think> tags as text"
-    if (inline[1] if inline else reply["content"]).strip() not in written:
-        yield f"have a reply {_LEFT_OUT}"
 
 
 def check_context(template: Template, messages: list[Message], tools: list | None, written: str) -> Iterator[str]:
-    """Checks everything but the replies. Messages must come in order, though a system message may move."""
-    position = 0
-    for message in (message for message in messages if message["role"] != "assistant"):
+    """Checks the tools, and the messages that the last trained reply follows."""
+    for message in messages:
         role, text = message["role"], message["content"]
-        found = _find(text, written, 0 if role == "system" else position)
-        if found < 0:
-            yield f"have a {role} message {_LEFT_OUT}"
-        elif role != "system":
-            position = found
-        if template.writes_twice(role):
+        if not _has(written, (inline_reasoning(text) or ("", text))[1] if role == "assistant" else text):
+            raise _left_out(f"the {role} message {text[:40]!r}")
+        if role != "assistant" and template.writes_twice(role):
             yield f"have a {role} message that the chat template writes twice"
-        if role == "tool" and str(message.get("name", "")) not in written:
-            yield f"have a tool message's name {_LEFT_OUT}"
-        lists_tools = role == "system" and tools and all(f'"{tool["function"]["name"]}"' in text for tool in tools)
-        is_wrapped = role == "tool" and found >= 0 and _WRAPPED_TWICE.search(written, max(0, found - 40), found + 40)
-        if lists_tools or is_wrapped:
-            yield "are already formatted: tools or results stand in their text, and the chat template adds them again"
+        if role == "system" and tools and all(f'"{tool["function"]["name"]}"' in text for tool in tools):
+            raise Refusal("the system message lists the tools already; give --ignore=tools,functions")
+        found = _find(text, written) if role == "tool" else -1
+        if found >= 0 and _WRAPPED_TWICE.search(written, max(0, found - 40), found + 40):
+            raise Refusal("a tool's result has tags that the chat template adds again; take them off with --convert")
+    if not all(tool["function"]["name"] in written for tool in tools or ()):
+        raise _left_out("the tools", "give --ignore=tools,functions if no reply depends on them")
     if any(_find(text, written) < 0 for text in _texts_in(tools)):
-        yield "have tools, whose schemas, or parameters in them, the chat template leaves out"
+        yield "have tools with details in their schemas that the chat template leaves out"

@@ -6,7 +6,6 @@ begins with the sequence so far. Where the template rewrites earlier turns, a ne
 asks for the earlier replies to stay as they were generated.
 """
 
-import contextlib
 import hashlib
 import re
 from collections.abc import Iterator
@@ -47,9 +46,11 @@ class Encoded(NamedTuple):
 
 
 class Chat:
-    """With `special_tokens`, a message that spells a special token means that token."""
+    """With `special_tokens`, a message that spells a special token means that token. None leaves that undecided."""
 
-    def __init__(self, tokenizer: Tokenizer, special_tokens: bool = False, template_args: dict | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, special_tokens: bool | None = False, template_args: dict | None = None
+    ) -> None:
         if not tokenizer.chat_template:
             raise Refusal(
                 "the tokenizer has no chat template; use its chat model's tokenizer, or prepare the data with "
@@ -60,7 +61,7 @@ class Chat:
             raise Refusal("the tokenizer has no special token to end a turn with; use gpt2 or a model's tokenizer")
         self._tokenizer = tokenizer
         self._special = special
-        self._escapes_specials = not special_tokens
+        self._special_tokens = special_tokens
         self._template = Template(tokenizer, special)
         self._template.variables = self._template_args = template_args or {}
         self._cached_ids = lru_cache(1024)(self._ids)  # every record repeats the template's own words
@@ -70,29 +71,46 @@ class Chat:
         return self._ids(self._template.render(messages, tools, prompt=True, thinking=thinking))
 
     def encode(
-        self, messages: list[Message], tools: list | None = None, variables: dict | None = None, one_row: bool = False
+        self,
+        messages: list[Message],
+        tools: list | None = None,
+        variables: dict | None = None,
+        one_row: bool = False,
+        always_thinks: bool = False,  # every reply has the prompt of one that reasons
     ) -> Encoded:
         """A reply may have `reasoning`, `tool_calls`, and `train` False if it is only context."""
         self._template.variables = self._template_args | self._escape(variables or {})
+        self._template.always_thinks = always_thinks
+        if self._special_tokens is not False:
+            self._refuse_formatted(messages)
         try:
             return self._encode(messages, tools, one_row)
         except Refusal:
-            for workarounds in ([_shorten_ids], [_drop_text_beside_calls], [_shorten_ids, _drop_text_beside_calls]):
-                changed = messages
-                for workaround in workarounds:
-                    changed = [workaround(message) for message in changed]
-                with contextlib.suppress(Refusal):
-                    if changed != messages:
-                        encoded = self._encode(changed, tools, one_row)
-                        encoded.warnings.update(_WORKAROUND_WARNINGS[workaround] for workaround in workarounds)
-                        return encoded
-            raise
+            if not any("tool_calls" in message for message in messages):
+                raise
+        encoded = self._encode(list(map(_shorten_ids, messages)), tools, one_row)
+        encoded.warnings.add("have ids of tool calls that the chat template refuses, which are replaced")
+        return encoded
+
+    def _refuse_formatted(self, messages: list[Message]) -> None:
+        """A message that has the template's own turn tokens would be wrapped in them twice, or be spelt in letters."""
+        for message in (message for message in messages if self._special.search(message["content"])):
+            text, turn_tokens = message["content"].strip(), self._template.turn_tokens
+            several = sum(map(text.count, turn_tokens)) > 1
+            is_wrapped = (several and text.startswith(turn_tokens)) or text.endswith(turn_tokens)
+            if is_wrapped if self._special_tokens else several:
+                as_tokens = "" if is_wrapped else ", or --special_tokens=True if they are meant as tokens"
+                raise Refusal(
+                    f"a {message['role']} message has the chat template's turn tokens already. Take them off with "
+                    f"--convert, or give --special_tokens=False if the text only quotes them{as_tokens}"
+                )
 
     def _encode(self, messages: list[Message], tools: list | None, one_row: bool) -> Encoded:
         template = self._template
         trained = [i for i, message in enumerate(messages) if is_trained(message)]
         messages, tools, warnings = self._for_template(messages, tools)
-        if any(reasoning_of(messages[i]) for i in trained) and template.variables.get("enable_thinking") is False:
+        thinks = template.always_thinks or any(reasoning_of(messages[i]) for i in trained)
+        if thinks and template.variables.get("enable_thinking") is False:
             template.variables = template.variables | {"enable_thinking": True}
             warnings.add("have reasoning, and so are written with thinking on, although enable_thinking is false")
         if trained[:1] == [0]:
@@ -108,7 +126,7 @@ class Chat:
             so_far = "".join(last[:-1])
             last[-1] = whole.removeprefix(so_far) if whole.startswith(so_far) else ""
         replies = dict(zip(trained, (reply for texts in sequences for reply in texts[1::2])))
-        warnings.update(self._check(messages, tools, replies, "".join(last)))
+        warnings.update(self._check(messages, tools, replies, "".join(map("".join, sequences))))
         stops = {self._special.findall(reply[-_ANCHOR:])[-1] for reply in replies.values()}
         stop_ids = set(map(self._tokenizer.convert_tokens_to_ids, stops))
         return Encoded([self._tokenize(texts) for texts in sequences], stop_ids, warnings)
@@ -126,16 +144,18 @@ class Chat:
                 message["content"] = message["content"].replace(CLOSE, CLOSE[0] + _ESCAPE + CLOSE[1:])
         return messages, escaped_tools, warnings
 
-    def _check(self, messages: list[Message], tools: list | None, replies: dict[int, str], last: str) -> Iterator[str]:
+    def _check(self, messages: list[Message], tools: list | None, replies: dict[int, str], whole: str) -> Iterator[str]:
         template = self._template
         if template.writes_date(messages[: min(replies)], tools):
             yield _DATE_WARNING
-        yield from accounting.check_context(template, messages, tools, last)
+        yield from accounting.check_context(template, messages[: max(replies)], tools, whole)
         for i, message in enumerate(messages):
             if message["role"] == "assistant":
-                yield from accounting.check_reply(template, message, replies.get(i, last), trained=i in replies)
-        for name in template.variables:
+                yield from accounting.check_reply(template, message, replies.get(i, whole), trained=i in replies)
+        for name, value in template.variables.items():
             if name not in template.source and name != "today":
+                if isinstance(value, (list, dict)) or " " in str(value):
+                    raise Refusal(f"the chat template does not read the variable {name}, on which a reply may depend")
                 yield f"have the variable {name}, which the chat template does not read"
 
     def _render(
@@ -155,7 +175,7 @@ class Chat:
                 if turn.continues(before):
                     context = turn.prompt.removeprefix(before.prompt + before.reply)
                 elif one_row:
-                    context = template.text_after_reply(history, index, tools, bool(reasoning_of(messages[i])))
+                    context = template.text_after_reply(history, index, tools, messages[i])
                     rewritten = True
                 else:
                     break
@@ -179,7 +199,7 @@ class Chat:
             return value
         if MARK in value or _ESCAPE in value:
             raise Refusal("the text holds one of the noncharacters U+FDD0 and U+FDD2")
-        return self._special.sub(_break_up, value) if self._escapes_specials else value
+        return value if self._special_tokens else self._special.sub(_break_up, value)
 
     def _tokenize(self, texts: _Texts) -> tuple[np.ndarray, np.ndarray]:
         """Each text is tokenized on its own, as at inference no token spans the end of the prompt."""
@@ -240,16 +260,3 @@ def _shorten_ids(message: Message) -> Message:
     if "tool_calls" in message:
         return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]}
     return message | {"tool_call_id": short(message["tool_call_id"])} if "tool_call_id" in message else message
-
-
-def _drop_text_beside_calls(message: Message) -> Message:
-    inline = inline_reasoning(message["content"])
-    if "tool_calls" in message and (inline or "reasoning" in message):
-        return message | {"content": inline[0] if inline else ""}
-    return message
-
-
-_WORKAROUND_WARNINGS = {
-    _shorten_ids: "have ids of tool calls that the chat template refuses, which are replaced",
-    _drop_text_beside_calls: "have words beside reasoning and a call, which the template refuses, so they are left out",
-}

@@ -15,12 +15,13 @@ _FLAG = re.compile(r"loss|mask|(^|_)(learn|train|trainable|training|weight|ignor
 _RECORD_FLAG = re.compile(r"^(weight|mask|loss_?masks?|train_on\w*|trainable)$")  # stricter, as records have metadata
 _INVERTED_FLAG = re.compile("(?<!loss)(?<!loss_)mask|ignore|skip|no_")  # true means "do not train"
 _MAX_DEPTH = 64
+Unused = dict[str, list]  # the values of each field that has not been read
 
 
 class Fields:
-    """The set `unused` gains each field that has a value, as `prefix` + name, and loses it when it is taken."""
+    """`unused` gains each field that has a value, as `prefix` + name, and loses it when it is taken."""
 
-    def __init__(self, record: dict[str, Any], unused: set[str], prefix: str = "") -> None:
+    def __init__(self, record: dict[str, Any], unused: Unused, prefix: str = "") -> None:
         # pandas writes a missing value as NaN.
         record = {key: None if type(value) is float and math.isnan(value) else value for key, value in record.items()}
         self._values = {key.strip().lower(): value for key, value in record.items()}
@@ -28,10 +29,10 @@ class Fields:
         self._unused = unused
         self._prefix = prefix
         # A field that a record lacks is null in Parquet, and empty in a table.
-        unused |= {prefix + key for key, value in self._values.items() if value not in (None, "", [], {})}
-        if len(self._values) < len(record):
-            shadowed = [key for key in record if record[key] is not self._values[key.strip().lower()]]
-            unused |= {f"{prefix}{key} (a second spelling)" for key in shadowed}
+        unused |= {prefix + key: [value] for key, value in self._values.items() if value not in (None, "", [], {})}
+        if len(self._values) < len(record):  # two keys differ only in their case
+            if clash := [key for key in record if record[key] not in (None, self._values[key.strip().lower()])]:
+                raise Refusal(f"{prefix}{clash[0]} is there in two spellings, with different values")
         self.names = ", ".join(list(record)[:12]) or "(none)"
 
     def __contains__(self, key: str) -> bool:
@@ -44,7 +45,7 @@ class Fields:
         """Returns the first of these fields that has a value, and marks it as used."""
         for key in keys:
             if self._values.get(key) not in (None, "", []):
-                self._unused.discard(self._prefix + key)
+                self._unused.pop(self._prefix + key, None)
                 return self._values[key]
         return None
 
@@ -52,7 +53,7 @@ class Fields:
         value = self.take(key)
         flag = default if value is None else _BOOLEANS.get(str(value).strip().lower())
         if flag is None:
-            raise Refusal(f"{key} is {value!r}, but a reply is either trained on or not; or give --rename={key}:unused")
+            raise Refusal(f"{key} is {value!r}, but a reply is either trained on or not; or give --ignore={key}")
         return flag
 
     def refuse_unread(self, calls: bool = True) -> None:
@@ -61,9 +62,10 @@ class Fields:
             name = self._prefix + key
             if name not in self._unused:
                 continue
-            advice = f"and is not read; if it is something else, give --rename={key}:unused"
+            advice = f"and is not read; if it is something else, give --ignore={key}"
             if (_FLAG if self._prefix else _RECORD_FLAG).search(key) and _turns_loss_off(key, value):
-                advice += f"; if false means that a reply is not trained on, give --rename={key}:train"
+                if self._prefix in ("", "a message's ") and not (isinstance(value, list) or _INVERTED_FLAG.search(key)):
+                    advice += f"; if false means that a reply is not trained on, give --rename={key}:train"
                 raise Refusal(f"{name} looks like a loss flag, {advice}")
             if calls and _looks_like_call(key, value):
                 raise Refusal(f"{name} looks like a tool call, {advice}")
@@ -74,9 +76,9 @@ class Fields:
         is_media_part = isinstance(kind, str) and kind.removeprefix("input_") in MEDIA and not self.peek("text")
         name = kind if is_media_part else next(filter(self.peek, MEDIA), None)
         if name:
+            advice = "" if is_media_part else f", or if the text stands alone, give --ignore={name}"
             raise Refusal(
-                f"the record has images or other media ({name}), but content must be text; leave such records out, or "
-                f"if the text stands alone, give --rename={name}:unused"
+                f"the record has images or other media ({name}), but content must be text; leave such records out{advice}"
             )
 
 
@@ -94,11 +96,12 @@ def _looks_like_call(key: str, value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def reading(value: dict[str, Any], unused: set[str], prefix: str) -> Iterator[Fields]:
+def reading(value: dict[str, Any], unused: Unused, prefix: str) -> Iterator[Fields]:
     """Reads one of many objects with the same prefix, so that taking a field here does not hide another's."""
-    unused_here: set[str] = set()
+    unused_here: Unused = {}
     yield Fields(value, unused_here, prefix)
-    unused |= unused_here
+    for name, values in unused_here.items():
+        unused.setdefault(name, []).extend(values)
 
 
 def as_list(value: Any) -> list:
@@ -123,8 +126,14 @@ def parse_json(value: Any, what: str) -> Any:
     return value
 
 
+def refuse_list_of_texts(value: Any, what: str) -> None:
+    if isinstance(value, list) and sum(not isinstance(part, dict) for part in value) > 1:
+        raise Refusal(f"{what} must be one text, not the list {str(value)[:60]}")
+
+
 def text_of(value: Any, what: str) -> str:
     """Returns the text of a string, a null or a list of text parts."""
+    refuse_list_of_texts(value, what)
     texts = [_text_of_part(part) for part in value] if isinstance(value, list) else ["" if value is None else value]
     if not all(isinstance(text, str) for text in texts):
         raise Refusal(f"{what} must be text, or a list of text parts, not {str(value)[:60]!r}")
@@ -138,7 +147,7 @@ def text_of(value: Any, what: str) -> str:
 
 def _text_of_part(part: Any) -> Any:
     if isinstance(part, dict):
-        fields = Fields(part, set())
+        fields = Fields(part, {})
         fields.refuse_media()
         if str(part.get("type", "text")).endswith("text") and ("text" in fields or "value" in fields):
             return fields.take("text", "value") or ""

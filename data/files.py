@@ -23,10 +23,14 @@ RECORD_LIMIT = 1 << 26  # characters in one JSON record, or in a table's cell
 _READ = 1 << 18
 _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines")
 _TABLES = {".csv": ",", ".tsv": "\t"}
+_RECORDS = (*_JSON, *_TABLES, ".parquet")
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}  # by magic number
 _DATASET_CARD = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
-_TRAIN = re.compile(r"train[-_.](.*\.)?(parquet|jsonl?|csv|tsv)")
-_HELD_OUT = re.compile(r"(test|val|valid|validation|dev)[-_.](.*\.)?(parquet|jsonl?|csv|tsv)")
+_HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval", "evaluation"}
+_CHAT_RECORD = re.compile(
+    r'\s*(\[\s*)?\{\s*(".*,\s*)?"(messages|conversations|prompt|instruction|question|chosen)"\s*:'
+)
+_PARQUET_BATCH = 1 << 22  # bytes
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat have byte-order marks in the middle
 _CUT = re.compile(r".*\S\n(?=\S)|.*\S(?= \S)", re.DOTALL)  # the last place where tokenizers split anyway
@@ -48,8 +52,12 @@ def expand(inputs: list[str], out: Path, skip: Skip) -> list[Path]:
         if not matches:
             raise Refusal(f"{word}: no such file or folder, and no file matches it")
         for match in map(Path, matches):
-            paths = _data_files(list(_walk(match, out.resolve(), skip)), skip) if match.is_dir() else [match]
+            paths = _data_files(match, list(_walk(match, out.resolve(), skip)), skip) if match.is_dir() else [match]
             for path in paths:
+                if path.name in store.FILES and path.with_name("train.bin").exists() and path.parent != out:
+                    raise Refusal(
+                        f"{path.parent} is a prepared data set, which train.py takes; name the files it came from"
+                    )
                 found.setdefault(path.resolve(), path)
     return list(found.values())
 
@@ -69,17 +77,25 @@ def _walk(folder: Path, out: Path, skip: Skip, above: tuple[Path, ...] = ()) -> 
             yield path
 
 
-def _data_files(paths: list[Path], skip: Skip) -> Iterator[Path]:
+def _words(path: Path) -> set[str]:
+    return set(re.findall("[a-z]+", str(path).lower()))
+
+
+def _data_files(folder: Path, paths: list[Path], skip: Skip) -> Iterator[Path]:
     """A folder may be a data set as it is downloaded from the hub, with a card, pictures and a test split."""
-    has_records = any(_suffix(path) in (*_JSON, *_TABLES, ".parquet") for path in paths)
-    has_train = any(_TRAIN.match(path.name) for path in paths)
+    splits = [path for path in paths if _suffix(path) in _RECORDS and not _DATASET_CARD.fullmatch(path.name)]
+    has_records = bool(splits)
+    if any("train" in _words(Path(path.name)) and _suffix(path) == ".txt" for path in paths):
+        splits += [path for path in paths if _suffix(path) == ".txt"]
+    unnamed = [path for path in splits if "train" not in _words(Path(path.name))]
+    held_out = {path for path in unnamed if _words(path.relative_to(folder)) & _HELD_OUT}
     for path in paths:
         kind = mimetypes.guess_type(path.name)[0] or ""
         if kind.startswith(("image/", "audio/", "font/")) or kind in ("video/mp4", "application/pdf"):
             skip("picture or other file that is no text", str(path))
         elif has_records and _DATASET_CARD.fullmatch(path.name):
             skip("description of the data set", str(path))
-        elif has_train and _HELD_OUT.match(path.name):
+        elif path in held_out and len(held_out) < len(splits):
             skip("held-out split, which --val can name", str(path))
         else:
             yield path
@@ -87,6 +103,10 @@ def _data_files(paths: list[Path], skip: Skip) -> Iterator[Path]:
 
 def _suffix(path: Path) -> str:
     return Path(re.sub(r"\.(gz|zst|zstd)$", "", path.name.lower())).suffix
+
+
+def is_a_table(path: Path) -> bool:
+    return _suffix(path) in (*_TABLES, ".parquet")
 
 
 def read(path: Path, progress: Callable[[int], object], is_header: IsHeader, skip: Skip) -> Iterator[tuple[int, Any]]:
@@ -121,7 +141,12 @@ def _values(path: Path, file: Any, is_header: IsHeader, skip: Skip) -> Iterator[
     chunks = _decode(path, file)
     first = next(chunks, "")
     is_json = suffix in _JSON or (not suffix and re.match(r'\s*(\[\s*)?\{\s*"', first))  # a pipe has no suffix
+    is_json = is_json or (suffix == ".txt" and _CHAT_RECORD.match(first[:4096]))
     return _json(path, first, chunks) if is_json else _pieces(first, chunks)
+
+
+def _too_large(path: Path, line: int) -> Refusal:
+    return Refusal(f"{path}:{line}: a record is larger than the limit of {RECORD_LIMIT:,} characters; split it up")
 
 
 def _decode(path: Path, file: Any, by_line: bool = False) -> Iterator[str]:
@@ -130,7 +155,9 @@ def _decode(path: Path, file: Any, by_line: bool = False) -> Iterator[str]:
     reader = io.TextIOWrapper(file, encoding, "surrogateescape" if "8" in encoding else "surrogatepass")
     line = 1
     try:
-        while text := (reader.readline() if by_line else reader.read(_READ)):
+        while text := (reader.readline(RECORD_LIMIT + 1) if by_line else reader.read(_READ)):
+            if by_line and len(text) > RECORD_LIMIT:
+                raise _too_large(path, line)
             if bad := _NOT_TEXT.search(text):
                 line += text.count("\n", 0, bad.start())
                 if bad[0] == "\0":
@@ -211,7 +238,7 @@ def _json(path: Path, text: str, chunks: Iterator[str]) -> Iterator[tuple[int, A
         except (RecursionError, ValueError) as error:
             raise Refusal(f"{path}:{line}: bad JSON: {error}") from None
         if end - at > RECORD_LIMIT:
-            raise Refusal(f"{path}:{line}: a record is larger than the limit of {RECORD_LIMIT:,} characters")
+            raise _too_large(path, line)
         yield line, value
         move_to(end)
         expect_comma = bool(array_line)
@@ -238,7 +265,16 @@ def _parquet(path: Path, file: Any) -> Iterator[tuple[int, Any]]:
     row = 0
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        for batch in table.iter_batches(256, use_threads=False):
+        first = 1
+        for group in map(table.metadata.row_group, range(table.num_row_groups)):
+            if group.total_byte_size > 4 * RECORD_LIMIT * group.num_rows > 0:  # it need not be read to know
+                raise _too_large(path, first)
+            first += group.num_rows
+        for batch in table.iter_batches(1, use_threads=False):
+            table.reader.set_batch_size(min(32, max(1, _PARQUET_BATCH * len(batch) // (batch.nbytes + 1))))
+            for i in range(len(batch)) if batch.nbytes > RECORD_LIMIT else ():
+                if batch.slice(i, 1).nbytes > RECORD_LIMIT:
+                    raise _too_large(path, row + i + 1)
             for record in batch.to_pylist():
                 row += 1
                 yield row, _from_arrow(record, batch.schema)

@@ -7,14 +7,14 @@ from operator import itemgetter
 from typing import Any
 
 from common.errors import Refusal
-from data.fields import MEDIA, Fields, as_list, parse_json, reading, text_of
+from data.fields import MEDIA, Fields, Unused, as_list, parse_json, reading, refuse_list_of_texts, text_of
 from data.template import CLOSE, OPEN, Message, inline_reasoning
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 ROLES |= dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt", "function_call", "tool_call"), "assistant")
 ROLES |= dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "environment"), "tool")
 REASONING = ("reasoning_content", "reasoning", "thinking")
-_REASONING_SWITCH = re.compile("on|off|true|false|yes|no|(en|dis)abled|auto|none|minimal|low|medium|x?high")
+SWITCH = re.compile("on|off|true|false|yes|no|(en|dis)abled|auto|none|minimal|low|medium|x?high")
 _TRAIN_FLAGS = ("weight", "loss", "train", "training", "step_loss_mask")
 _CALL_TYPES = ("tool_use", "tool_call", "function_call")
 _RESULT_TYPES = ("tool_result", "function_call_output")
@@ -34,7 +34,7 @@ def as_context(message: Message) -> Message:
     return message | {"train": False} if message["role"] == "assistant" else message
 
 
-def read_messages(value: Any, implied_role: str | None, unused: set[str]) -> list[Message]:
+def read_messages(value: Any, implied_role: str | None, unused: Unused) -> list[Message]:
     """Reads a list of messages, or one. Where the field implies a role, `value` may be just the content."""
     turns = as_list(value)
     keys = {key.strip().lower() for turn in turns if isinstance(turn, dict) for key in turn}
@@ -56,7 +56,8 @@ def read_messages(value: Any, implied_role: str | None, unused: set[str]) -> lis
 def _merge(first: Message, second: Message) -> bool:
     """Adds `second` to `first` if they are one reply: some producers send reasoning, text and calls separately."""
     alike = first["role"] == second["role"] == "assistant" and first.get("train") == second.get("train")
-    only_reasoning = not first["content"] and "tool_calls" not in first  # encrypted reasoning leaves it empty
+    _, answer = inline_reasoning(first["content"]) or ("", first["content"])
+    only_reasoning = not answer.strip() and "tool_calls" not in first  # encrypted reasoning leaves it empty
     only_calls = "tool_calls" in second and not second["content"] and "reasoning" not in second
     if not (alike and (only_reasoning or only_calls)):
         return False
@@ -68,7 +69,7 @@ def _merge(first: Message, second: Message) -> bool:
     return True
 
 
-def _read_turn(turn: Fields, unused: set[str]) -> list[Message]:
+def _read_turn(turn: Fields, unused: Unused) -> list[Message]:
     """Reads one message. Tool results among its parts become messages of their own."""
     turn.refuse_media()
     role = turn.take("role", "from")
@@ -117,25 +118,24 @@ def _finish_reply(turn: Fields, reply: Message, reasoning: str, calls: list[dict
 
 def take_reasoning(fields: Fields, reply: Message) -> str:
     """Takes reasoning from a field, unless the reply has it inline or the field is a switch such as "on"."""
-    keys = [key for key in REASONING if not _REASONING_SWITCH.fullmatch(str(fields.peek(key)).strip().lower())]
+    keys = [key for key in REASONING if not SWITCH.fullmatch(str(fields.peek(key)).strip().lower())]
     return "" if inline_reasoning(reply["content"]) else text_of(fields.take(*keys), "reasoning")
 
 
-def _read_parts(content: Any, unused: set[str], is_reply: bool = False) -> dict[str, list]:
+def _read_parts(content: Any, unused: Unused, is_reply: bool = False) -> dict[str, list]:
     """Sorts content into text, reasoning, calls and results."""
     found: dict[str, list] = {"text": [], "reasoning": [], "calls": [], "results": []}
     if not isinstance(content, list):
         return found | {"text": [text_of(str(content) if type(content) in (int, float) else content, "content")]}
-    if sum(isinstance(part, str) for part in content) > 1:
-        unused.add("the breaks in a list of texts, which are joined with nothing between them")
+    refuse_list_of_texts(content, "content")
     for part in content:
         if not isinstance(part, dict):
             found["text"].append(text_of(part, "content"))
             continue
-        kind = "thinking" if part.get("thought") is True else str(Fields(part, set()).peek("type") or "text")
+        kind = "thinking" if part.get("thought") is True else str(Fields(part, {}).peek("type") or "text")
         if kind in _CALL_TYPES:
             call = part.get("value") or part.get(kind)
-            unused |= {f"a part's {key}" for key in part.keys() - {"type", "value", kind} if call and part[key]}
+            unused |= {f"a part's {key}": [part[key]] for key in part.keys() - {"type", "value", kind} if call}
             found["calls"].append(_read_call(parse_json(call, "a tool call") or part, unused))
             continue
         with reading(part, unused, "a part's ") as fields:
@@ -147,7 +147,9 @@ def _read_parts(content: Any, unused: set[str], is_reply: bool = False) -> dict[
                 found["results"].append(result | {"tool_call_id": call_id} if call_id else result)
             elif kind in ("thinking", "reasoning", "redacted_thinking"):
                 if is_reply:
-                    found["reasoning"].append(read_text(fields.take("thinking", "text", "content", "summary"), unused))
+                    reasoning = fields.take("thinking", "reasoning", "text", "value", "content", "summary")
+                    found["reasoning"].append(read_text(reasoning, unused))
+                    fields.take("data")  # it is encrypted
             elif kind.endswith(("text", "refusal")) and any(key in fields for key in ("text", "value", "refusal")):
                 found["text"].append(text_of(fields.take("text", "value", "refusal"), "content"))
             else:
@@ -157,11 +159,14 @@ def _read_parts(content: Any, unused: set[str], is_reply: bool = False) -> dict[
     return found
 
 
-def read_text(content: Any, unused: set[str]) -> str:
-    return "".join(_read_parts(content, unused)["text"])
+def read_text(content: Any, unused: Unused) -> str:
+    found = _read_parts(content, unused)
+    if found["calls"] or found["results"]:
+        raise Refusal(f"a tool call or a result stands where text belongs, in {str(content)[:60]!r}")
+    return "".join(found["text"])
 
 
-def _read_result(content: Any, unused: set[str]) -> Message:
+def _read_result(content: Any, unused: Unused) -> Message:
     """A tool's result is text, or else any data, which is written as JSON."""
     is_parts = isinstance(content, list) and content and all(isinstance(part, dict) for part in content)
     is_parts = is_parts and all(str(part.get("type")).endswith(("text", *MEDIA)) for part in content)
@@ -183,7 +188,7 @@ def is_call_of(tools: list[dict], value: Any) -> bool:
     return is_offered and any(key in function for key in _ARGUMENTS)
 
 
-def _read_call(call: Any, unused: set[str]) -> dict[str, Any]:
+def _read_call(call: Any, unused: Unused) -> dict[str, Any]:
     """Returns the call in the form that chat templates take, where the arguments are an object."""
     call = parse_json(call, "a tool call")
     function = _function_of(call, "a tool call")
@@ -205,9 +210,8 @@ def _read_call(call: Any, unused: set[str]) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def match_results_to_calls(messages: list[Message]) -> set[str]:
-    """Puts results in the order of their calls, by id or else by name, and makes up missing ids. Returns warnings."""
-    warnings = set()
+def match_results_to_calls(messages: list[Message]) -> None:
+    """Puts results in the order of their calls, by id or else by name, and makes up missing ids."""
     for index, message in enumerate(messages):
         if "tool_calls" not in message:
             continue
@@ -219,15 +223,14 @@ def match_results_to_calls(messages: list[Message]) -> set[str]:
         for result in sorted(results, key=lambda result: "tool_call_id" not in result):
             by_id = [i for i, call in waiting.items() if call["id"] == result.get("tool_call_id")]
             by_name = [i for i, call in waiting.items() if call["function"]["name"] == result.get("name")]
-            if not waiting or ("tool_call_id" in result and not by_id):
-                warnings.add("have a tool message whose tool_call_id matches no call before it")
+            if len(message["tool_calls"]) > 1 and "tool_call_id" in result and not by_id:
+                raise Refusal(f"the result with the tool_call_id {result['tool_call_id']} matches no call before it")
             candidates = [i for i in by_id if i in by_name] or by_id or by_name or waiting
             i = min(candidates, default=len(message["tool_calls"]))
             matched.append((i, {"tool_call_id": waiting.pop(i)["id"]} | result if waiting else result))
         messages[index + 1 : index + 1 + len(results)] = [result for _, result in sorted(matched, key=itemgetter(0))]
-        if results and waiting:
-            warnings.add("have results for only some of a reply's calls, which a template may take for the first")
-    return warnings
+        if any(i > min(waiting, default=i) for i, _ in matched):
+            raise Refusal("a tool call has no result, so a template would take the next call's for it")
 
 
 def tools_of(value: Any) -> list[dict] | None:

@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 from common import hub, locks
 from common.options import option, parse
-from data import chat, converting, fields, files, mixing, pairs, records, store, tokenizer, workers
+from data import chat, converting, fields, files, mixing, pairs, records, store, tokenizer, unread, workers
 from data.records import Unusable
 from data.workers import Item, Record
 
@@ -47,7 +47,8 @@ class Options:
     text_field: str | None = option(None, "take every record as a document, with its text in this field")
     chat_template: str | None = option(None, "plain, a .jinja file, or a model whose template to use")
     rename: str | None = option(None, "OLD:NEW,... for fields with other names, such as query:prompt")
-    special_tokens: bool = option(False, "read text that spells a special token as that token")
+    ignore: str | None = option(None, "fields that no reply depends on, with commas between them")
+    special_tokens: bool | None = option(None, "whether text that spells a special token means that token")
     convert: str | None = option(None, "a Python file whose convert(record) returns a known shape, or None to skip it")
     template_args: str | None = option(None, "further variables for the chat template, as a JSON object")
     one_row: bool = option(False, "each conversation is one sequence, whatever the template does to earlier replies")
@@ -109,7 +110,8 @@ class _Reader:
         self._counts: Counter[str] = Counter()  # a key is a line of the summary, with {} for the count
         self._first_at: dict[str, str] = {}
         self._options = options
-        self._renames = _parse_renames(options.rename)
+        ignored = {key.strip().lower(): "" for key in (options.ignore or "").split(",") if key.strip()}
+        self._renames = _parse_renames(options.rename) | ignored
         self._convert = converting.load(options.convert) if options.convert else None
 
     def skip(self, why: str, where: str) -> None:
@@ -137,8 +139,9 @@ class _Reader:
         task, size = [], 0
         for path in paths:
             line = 0
+            is_a_table = files.is_a_table(path)
             for line, value in files.read(path, bar.update, self._is_header, self.skip):
-                if item := self._usable(value, f"{path}:{line}"):
+                if item := self._usable(value, f"{path}:{line}", is_a_table):
                     task.append((f"{path}:{line}", item))
                     size += 64 + _characters(item)
                 if size >= _TASK_SIZE:
@@ -158,11 +161,11 @@ class _Reader:
             return len(names) > 1 and any("rejected" in name.lower() for name in renamed)
         return records.names_a_shape(renamed, self._options.text_field)
 
-    def _recognise(self, value: Any, unused: set[str]) -> Item:
+    def _recognise(self, value: Any, unused: fields.Unused, is_a_table: bool) -> Item:
         fields.refuse_deep_nesting(value)
         converted = False
         if self._convert and isinstance(value, files.Piece):
-            unused.add("--convert, as plain text has no records")
+            unused["--convert, as plain text has no records"] = []
         elif self._convert:
             value = self._convert(value)
             converted = True
@@ -172,19 +175,26 @@ class _Reader:
             if converted:
                 fields.refuse_deep_nesting(value)
             record = records.rename(value, self._renames)
+            if is_a_table and isinstance(record, dict) and not self._options.text_field:
+                record = {key: records.parse_cell(key, cell) for key, cell in record.items()}
+            item: Item
             if self._options.pairs:
-                return pairs.recognise(record, unused)
-            return records.recognise(record, unused, self._options.text_field)
+                item = pairs.recognise(record, unused)
+            else:
+                item = records.recognise(record, unused, self._options.text_field)
+            if unused and not isinstance(item, files.Piece):
+                unread.refuse_what_matters(unused, [*item[0], *item[1]] if self._options.pairs else item)
+            return item
         except Refusal as error:
             if converted:
                 raise Refusal(f"in what {self._options.convert} returned, {error}") from None
-            raise Refusal(f"{error}. {converting.sketch(value, self._options.pairs)}") from None
+            raise Refusal(f"{error}. {converting.skeleton(value, self._options.pairs)}") from None
 
-    def _usable(self, value: Any, where: str) -> Item | None:
-        unused: set[str] = set()
+    def _usable(self, value: Any, where: str, is_a_table: bool) -> Item | None:
+        unused: fields.Unused = {}
         try:
             with workers.at(where):
-                item = self._recognise(value, unused)
+                item = self._recognise(value, unused, is_a_table)
             _check_usable(item)
         except Unusable as why:
             self.skip(str(why), where)
@@ -290,27 +300,42 @@ def build(inputs: list[str], out: Path, options: Options, val_inputs: list[str] 
         stack.callback(shutil.rmtree, partial, ignore_errors=True)
         train, val = (_Writer(partial, name, stack, mixed=weighted) for name in ("train", "val"))
 
-        def training_records(paths: list[Path]) -> Iterator[Record]:
-            for record, held_out in mixing.split(reader.read(paths, encoder), fraction, weighted):
+        given_for_validation = set()
+        for record in reader.read(val_paths, encoder):
+            val.add(record)
+            given_for_validation.add(record.hashes.whole)
+        if val_inputs and not val.records:
+            raise Refusal(f"no usable record in {', '.join(val_inputs)}")
+        long_documents = False
+
+        def all_records() -> Iterator[Record]:
+            for i, paths in enumerate(groups):
+                for record in reader.read(paths, encoder):
+                    if record.hashes.whole in given_for_validation:
+                        reader.skip("also in --val", record.where)
+                    else:
+                        yield record._replace(input=i) if i else record
+
+        def training_records() -> Iterator[Record]:
+            nonlocal long_documents
+            for record, held_out in mixing.split(all_records(), fraction, weighted, partial):
                 examples.setdefault("document" if record.is_document else "conversation", record)
                 stop_ids.update(record.stop_ids)
+                long_documents |= mixing.is_long_document(record)
                 if held_out:
                     val.add(record)
                 else:
                     yield record
 
-        for paths, weight in zip(groups, weights):
-            for record in mixing.repeat(training_records(paths), weight):
+        for i, of_one_input in groupby(training_records(), lambda record: record.input):
+            for record in mixing.repeat(of_one_input, weights[i]):
                 train.add(record)
         if not examples:
             raise Refusal("; ".join([f"no usable record in {', '.join(inputs)}", *reader.report()]))
-        for record in reader.read(val_paths, encoder):
-            val.add(record)
-        if val_inputs and not val.records:
-            raise Refusal(f"no usable record in {', '.join(val_inputs)}")
         conversations = bool(reader.conversations)
         wanted = round(fraction * (train.tokens + val.tokens))
-        if not (conversations or weighted) and val.tokens < wanted / 2:  # a few long documents give their end
+        is_too_little = val.tokens < wanted / 2 and (long_documents or not val.tokens)
+        if is_too_little and not (conversations or weighted):  # a few long documents give their end
             train.move_tail(val, wanted - val.tokens, text.dtype)
 
         if text.eos is not None and not conversations:

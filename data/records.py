@@ -1,13 +1,15 @@
 """Recognises a record by its fields, and reads it as a document or a conversation."""
 
+import ast
 import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from common.errors import Refusal
 from data import messages
-from data.fields import Fields, as_list, parse_json, text_of
+from data.fields import Fields, Unused, as_list, parse_json, text_of
 from data.files import Piece
 from data.messages import as_context, new_message, read_messages
 from data.template import Message
@@ -16,7 +18,10 @@ ANSWERS = ("completion", "output", "response", "answer", "solution")
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
 _SHAPES = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"))  # tried first
 _HALVES = {*_QUESTIONS, *ANSWERS} - {"input", "query"}  # those two often say where a document came from
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{(?=.*"(role|from)"\s*:)\s*"(role|from|content)".*\}\s*\]\s*', re.DOTALL)
+_PRINTED_MESSAGES = re.compile(
+    r"""\s*\[?\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:).*[}\]]\s*""", re.DOTALL
+)
+_HOLD_MESSAGES = ("chosen", "rejected", "rejected_response", "input", "function")  # these may be objects
 
 
 class Unusable(Exception):
@@ -29,7 +34,7 @@ class Conversation(list[Message]):
     warnings: set[str]
 
 
-def recognise(record: Any, unused: set[str], text_field: str | None = None) -> Piece | Conversation:
+def recognise(record: Any, unused: Unused, text_field: str | None = None) -> Piece | Conversation:
     """`unused` gains the names of the fields that hold something and were not used."""
     if isinstance(record, Piece):
         return record
@@ -56,29 +61,34 @@ def recognise(record: Any, unused: set[str], text_field: str | None = None) -> P
     first, *others = (_conversation(keys, fields, unused) for keys in shapes)
     if any(other != first for other in others):
         both = " and in ".join(", ".join(keys) for keys in shapes)
-        raise Refusal(f"the record is ambiguous: it holds different conversations in {both}; --rename=FIELD:unused one")
+        spare = ",".join(key for keys in shapes[1:] for key in keys if key not in shapes[0])
+        raise Refusal(
+            f"the record is ambiguous: it holds different conversations in {both}; --ignore={spare} keeps one"
+        )
     fields.refuse_unread()
     return first
 
 
 def names_a_shape(names: Iterable[str], text_field: str | None) -> bool:
-    fields = Fields(dict.fromkeys(names, "?"), set())
+    fields = Fields(dict.fromkeys(names, "?"), {})
     return text_field.strip().lower() in fields if text_field else bool(_shapes(fields) or "text" in fields)
 
 
 def rename(record: Any, renames: dict[str, str]) -> Any:
-    """Renames the fields of a record and of its messages. A new name displaces a field that has it already."""
+    """Renames the fields of a record and of its messages, and drops those with no new name."""
     if not renames or not isinstance(record, dict):
         return record
     kept, moved = {}, {}
     for key, value in record.items():
         if isinstance(value, list) and key != "tools":
             value = [rename(message, renames) for message in value]
-        if key.strip().lower() in renames:
-            moved[renames[key.strip().lower()]] = value
-        else:
+        elif key in _HOLD_MESSAGES and "name" not in record:
+            value = rename(value, renames)
+        if key.strip().lower() not in renames:
             kept[key] = value
-    return {f"{key} (displaced)" if key.strip().lower() in moved else key: kept[key] for key in kept} | moved
+        elif new_name := renames[key.strip().lower()]:
+            moved[new_name] = value
+    return {f"old_{key}" if key.strip().lower() in moved else key: kept[key] for key in kept} | moved
 
 
 def _shapes(fields: Fields) -> list[tuple[str, ...]]:
@@ -101,19 +111,20 @@ def _refuse_conversation_as_document(record: dict[str, Any], text: str) -> None:
     for key, value in record.items():
         is_half = key.strip().lower() in _HALVES and value not in (None, "") and str(value).strip() not in text
         keys = value[0].keys() if isinstance(value, list) and value and isinstance(value[0], dict) else set()
-        if is_half or (keys & {"role", "from"} and keys & {"content", "value"}):
+        if is_half or (keys & {"role", "from"} and keys & {"content", "value", "text"}):
+            other_half = "prompt" if key.strip().lower() in ANSWERS else "completion"
             raise Refusal(
                 f"the record has {key} beside its text, and would be trained as a document without it. If that is "
-                "right, give --text_field=text; else --rename=text:completion or text:prompt"
+                f"right, give --text_field=text{f'; else --rename=text:{other_half}' if is_half else ''}"
             )
 
 
 def _refuse_preferences(fields: Fields, is_conversation: bool) -> None:
     if fields.peek("chosen") and fields.peek("rejected"):
-        raise Refusal(
-            "this is preference data (chosen and rejected), which --pairs=True reads for objective=dpo; to train "
-            "on the good replies alone, give --rename=chosen:completion (or chosen:messages, if that has every turn)"
-        )
+        advice = ""
+        if isinstance(fields.peek("chosen"), str) and any(map(fields.peek, _QUESTIONS)):
+            advice = "; to train on the good replies alone, give --rename=chosen:completion --ignore=rejected"
+        raise Refusal(f"this is preference data (chosen and rejected), which --pairs=True reads for DPO{advice}")
     for key in ("label", "kto_tag"):
         if is_conversation and str(fields.peek(key)).lower() in ("true", "false"):
             raise Refusal(
@@ -122,7 +133,7 @@ def _refuse_preferences(fields: Fields, is_conversation: bool) -> None:
             )
 
 
-def _conversation(keys: tuple[str, ...], fields: Fields, unused: set[str]) -> Conversation:
+def _conversation(keys: tuple[str, ...], fields: Fields, unused: Unused) -> Conversation:
     if len(keys) == 1:
         turns = read_messages(parse_json(fields.take(keys[0]), keys[0]) or [], None, unused)
     else:
@@ -134,7 +145,8 @@ def _conversation(keys: tuple[str, ...], fields: Fields, unused: set[str]) -> Co
             raise Refusal("the record is ambiguous: its system field and its first message differ")
         turns.insert(0, new_message("system", system))
     conversation = Conversation(turns if fields.take_flag("train") else map(as_context, turns))
-    conversation.warnings = messages.match_results_to_calls(conversation) | set(_check_turns(conversation))
+    messages.match_results_to_calls(conversation)
+    conversation.warnings = set(_check_turns(conversation))
     conversation.tools = messages.tools_of(fields.take("tools", "functions"))
     conversation.template_args = parse_template_args(fields.take("chat_template_kwargs"), "chat_template_kwargs")
     return conversation
@@ -160,21 +172,23 @@ def _check_turns(turns: list[Message]) -> Iterator[str]:
         if message["role"] == "user" and is_empty(message):
             yield "have an empty user message"
         if message["role"] == previous["role"] == "assistant":
-            yield "have replies in a row, each of which is a turn of its own"
+            raise Refusal(
+                "two replies follow each other, and may be one turn or two; join them, or put a message between"
+            )
 
 
-def _question_and_answer(question_key: str, answer_key: str, fields: Fields, unused: set[str]) -> list[Message]:
+def _question_and_answer(question_key: str, answer_key: str, fields: Fields, unused: Unused) -> list[Message]:
     history = parse_json(fields.take("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise Refusal("history must be a list of [user, reply] pairs")
     earlier = [new_message(role, content) for pair in history for role, content in zip(("user", "assistant"), pair)]
-    question = [as_context(turn) for turn in read_messages(parse_cell(fields.take(question_key)), "user", unused)]
+    question = [as_context(turn) for turn in read_messages(fields.take(question_key), "user", unused)]
     more = [messages.read_text(fields.take(key), unused) for key in ("input", "context") if key != question_key]
     if any(more):
         question[-1]["content"] = "\n".join(filter(None, (question[-1]["content"], *more)))
     if not earlier and not any(turn["content"].strip() for turn in question):
         raise Unusable("no prompt")
-    answer = read_messages(_as_calls(parse_cell(fields.take(answer_key)), fields), "assistant", unused)
+    answer = read_messages(_as_calls(fields.take(answer_key), fields), "assistant", unused)
     if [as_context(turn) for turn in answer[: len(question)]] == question:  # the answer repeats the prompt
         answer = answer[len(question) :]
     if answer and "reasoning" not in answer[-1] and (reasoning := messages.take_reasoning(fields, answer[-1])):
@@ -182,9 +196,14 @@ def _question_and_answer(question_key: str, answer_key: str, fields: Fields, unu
     return earlier + question + answer
 
 
-def parse_cell(value: Any) -> Any:
-    """A table's cell may hold messages as JSON."""
-    return parse_json(value, "messages") if isinstance(value, str) and _MESSAGES_AS_TEXT.fullmatch(value) else value
+def parse_cell(name: str, value: Any) -> Any:
+    """A table's cell may hold messages as JSON, or as Python prints them."""
+    if not (isinstance(value, str) and name.strip().lower() != "text" and _PRINTED_MESSAGES.fullmatch(value)):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value.strip())
+    raise Refusal(f"{name} holds messages that are printed as neither JSON nor Python; save the data as JSON Lines")
 
 
 def _as_calls(answer: Any, fields: Fields) -> Any:

@@ -11,7 +11,9 @@ import datetime
 import json
 import os
 import re
+import resource
 import signal
+from collections.abc import Iterator
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -29,6 +31,8 @@ _FUNCTION = {"name": "f", "arguments": {}}
 _CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": 9 * "0", "type": "function", "function": _FUNCTION}]}
 _RESULT = {"role": "tool", "name": "f", "tool_call_id": 9 * "0"}
 _SECONDS = 10  # of processor time, for one rendering
+_BYTES = 1 << 30  # of memory, for one rendering
+_LONG_TEXT = 1 << 22  # characters
 
 
 class Turn(NamedTuple):
@@ -67,6 +71,7 @@ class Template:
         self._special = special_tokens
         self.source = str(tokenizer.chat_template)
         self.variables: dict[str, Any] = {}
+        self.always_thinks = False
         self._thinks_in_parts = False
         self._next_role_token = cache(self._find_next_role_token)
         self.writes_twice = cache(self._writes_twice)
@@ -81,21 +86,22 @@ class Template:
         if today := variables.pop("today", None):
             variables["chat_template"] = _with_date(self._tokenizer.get_chat_template(tools=tools), str(today))
         messages = [self._with_structured_content(message) for message in messages]
-        previous_handler = signal.signal(signal.SIGPROF, _raise_timeout)
-        signal.setitimer(signal.ITIMER_PROF, _SECONDS)
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **variables
-            )
+            with _bounded():
+                text = self._tokenizer.apply_chat_template(
+                    messages, tools=tools, tokenize=False, add_generation_prompt=prompt, **variables
+                )
         except _Timeout:
             raise Refusal(f"the chat template has not finished with this conversation after {_SECONDS} s") from None
         except MemoryError:
-            raise
+            raise Refusal("the chat template writes without end for this conversation") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise Refusal(f"the chat template refuses this conversation: {error}") from None
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            signal.signal(signal.SIGPROF, previous_handler)
+        if len(text) > _LONG_TEXT and len(text) > 8 * len(str((messages, tools, variables))):
+            raise Refusal(
+                f"the chat template writes {len(text):,} characters for this conversation, far more than it holds"
+            )
+        return text
 
     def _with_structured_content(self, message: Message) -> Message:
         """A template may want content as parts, or a tool's result as data that it turns into JSON itself."""
@@ -124,7 +130,7 @@ class Template:
         return message
 
     def turn(self, history: list[Message], reply: Message, tools: list | None) -> Turn:
-        thinking = bool(reasoning_of(reply))
+        thinking = self.always_thinks or bool(reasoning_of(reply))
         prompt = self.render(history, tools, prompt=True, thinking=thinking)
         whole = self.render([*history, reply], tools, thinking=thinking)
         if whole.startswith(prompt):
@@ -163,8 +169,9 @@ class Template:
                 header = header.partition(OPEN)[0]
         return whole[len(header) :], prompt[len(header) :]
 
-    def text_after_reply(self, history: list[Message], index: int, tools: list | None, thinking: bool) -> str:
+    def text_after_reply(self, history: list[Message], index: int, tools: list | None, following: Message) -> str:
         """Returns the part of the next prompt that follows history[index], however the template rewrites that reply."""
+        thinking = self.always_thinks or bool(reasoning_of(following))
         reply = copy.deepcopy(history[index])
         if calls := reply.get("tool_calls"):
             calls[-1]["function"]["name"] += _SECOND_MARK
@@ -206,6 +213,10 @@ class Template:
         return match[0] if match else ""
 
     @cached_property
+    def turn_tokens(self) -> tuple[str, ...]:
+        return tuple(set(self._special.findall(self._probe(_QUESTION, _REPLY))) - {OPEN, CLOSE})
+
+    @cached_property
     def _trailer(self) -> str:
         """Some templates put further special tokens after the stop token."""
         _, *after_stop = self._special.split(self._after_plain_reply(), maxsplit=1)
@@ -238,6 +249,22 @@ def _with_date(source: str, today: str) -> str:
     except ValueError:
         raise Refusal(f"today must be a date such as 2026-01-31, not {today!r}") from None
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(day.strftime(call[2])), source)
+
+
+@contextlib.contextmanager
+def _bounded() -> Iterator[None]:
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        most = int(file.read(32).split()[0]) * resource.getpagesize() + _BYTES
+    previous_handler = signal.signal(signal.SIGPROF, _raise_timeout)
+    signal.setitimer(signal.ITIMER_PROF, _SECONDS)
+    resource.setrlimit(resource.RLIMIT_AS, (most if limits[0] < 0 else min(most, limits[0]), limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous_handler)
 
 
 def _raise_timeout(*_: object) -> None:

@@ -206,8 +206,8 @@ class Text:
     def tokenizer(self) -> Tokenizer:
         return load(self.files)
 
-    def spells_special_token(self, text: str) -> bool:
-        return bool(self._special and self._special.search(text))
+    def special_tokens_in(self, text: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self._special.findall(text))) if self._special else ()
 
     def document(self, text: str, first: bool, last: bool, specials: bool) -> np.ndarray:
         """Encodes a document, or a piece of one. It ends with EOS, or with a newline where there is no such token."""

@@ -57,7 +57,7 @@ def test_a_branch_equals_the_trunks_own_continuation(more, tokens):
 @pytest.mark.slow
 def test_a_branch_may_have_more_ranks(tokens):
     run(tokens, "trunk", max_iters=3, gradient_accumulation_steps=2)
-    torchrun(2, branch_from="trunk/latest")
+    torchrun(2, branch_from="trunk/latest", dataset=tokens, gradient_accumulation_steps=2)
     run(tokens, "trunk", gradient_accumulation_steps=2)
     assert log(key="loss") == pytest.approx(log("trunk", "loss"), rel=1e-5)
     assert_near(saved("out/latest"), saved("trunk/latest"), 1e-3)
@@ -78,8 +78,8 @@ def test_a_branch_from_before_a_spike_recovers(tokens, capsys):
     whole = run(tokens, "whole", **usual, max_iters=40)
     run(tokens, "trunk", **usual, max_iters=30)
     assert "saving needs room for 3" in " ".join(capsys.readouterr().out.split())
-    run(tokens, "trunk", **usual, max_iters=31, learning_rate=0.2)
-    assert "rate is 0.2, where the earlier settings would have given 0.003" in capsys.readouterr().out
+    run(tokens, "trunk", **usual, max_iters=31, learning_rate=0.01, weight_decay=40)
+    assert "rate is 0.01, where the earlier settings would have given 0.003" in capsys.readouterr().out
     *_, before, after = log("trunk", "val_loss")
     assert before + 0.2 < after < before + 1.5 and step_of("trunk/latest") == 31
     assert sorted(step_of(folder.parent) for folder in Path("trunk").glob("step-*/optimizer")) == [30, 31]

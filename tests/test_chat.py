@@ -284,7 +284,7 @@ def test_common_shapes(record, words):
 
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"loss": False}, {"train": "false"}, {"masked": True}], ids=str)
 def test_a_reply_that_is_marked_is_context_only(flag):
-    assert records.recognise({"messages": [ASK, PLAIN | flag, ASK, PLAIN]}, set()) == [
+    assert records.recognise({"messages": [ASK, PLAIN | flag, ASK, PLAIN]}, {}) == [
         ASK,
         PLAIN | {"train": False},
         ASK,

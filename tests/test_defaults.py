@@ -187,12 +187,19 @@ def test_a_failed_first_save_stops_the_run(tokens, monkeypatch):
 
 def test_a_wrecked_model_replaces_no_checkpoint_however_low_dpos_loss_is():
     llama("source", 0)
-    prepared([dict(prompt=f"{i}?", completion="yes" * (1 + i % 6)) for i in range(24)], tokenizer=LETTERS)
+    records = [dict(prompt=f"{i}?", chosen="yes", rejected="no" * 12) for i in range(24)]
+    both = [
+        dict(prompt=record["prompt"], completion=record[side]) for record in records for side in ("chosen", "rejected")
+    ]
+    prepared(both, tokenizer=LETTERS)
     run("set", "tuned", **USUAL | dict(max_iters=40, learning_rate=0.02))
-    usual = DPO | dict(init_from="tuned/latest", dpo_beta=5)
-    run(pairs(), **usual | dict(max_iters=2, learning_rate=1e-6))
-    with pytest.raises(Refusal, match="ended diverged"):
-        run("set", **usual | dict(max_iters=30, learning_rate=0.3))
+    prepared(records, "in.jsonl", "--pairs", tokenizer=LETTERS)
+    usual = DPO | dict(init_from="tuned/latest")
+    run("set", **usual | dict(max_iters=2, learning_rate=1e-6))
+    with pytest.raises(
+        Refusal, match="ended diverged"
+    ):  # the decay wipes the model out, and the longer reply sinks more
+        run("set", **usual | dict(max_iters=20, learning_rate=1e-3, weight_decay=300))
     assert step_of() == 2 and log(key="loss")[-1] < 0.01
     assert log(key="chosen_loss")[-1] > log(key="chosen_loss")[0] + 1.5
 
@@ -314,14 +321,14 @@ def test_the_plan_counts_every_limit_on_ram(tokens, tmp_path, monkeypatch, capsy
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(host, "_ROOT", tmp_path)
     assert host.free_memory() == 3 * 10**9 - 1000
-    monkeypatch.setenv("SLURM_MEM_PER_CPU", "1024")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "720")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
-    assert host.free_memory() == 2**31
-    words = flags(dataset=tokens, n_embd=512, n_layer=12, block_size=16, dry_run=True)
+    assert host.free_memory() == 1440 * 2**20
+    words = flags(dataset=tokens, n_embd=512, n_layer=10, vocab_size=256, block_size=16, dry_run=True)
     train.main(words)
     with pytest.raises(Refusal, match="lacks .* of host memory"):
         train.main([*words, "--out_dir=/dev/shm/nanomega-absent"])
-    train.main([*words, "--out_dir=/dev/shm/nanomega-absent", "--host_memory_gb=2.1"])
+    train.main([*words, "--out_dir=/dev/shm/nanomega-absent", "--host_memory_gb=1.5"])
 
 
 @pytest.mark.parametrize(("ending", "code"), [("end", 0), ("signal", 0), ("error", 1), ("divergence", 1)])

@@ -315,7 +315,7 @@ def test_a_tool_loop_with_reasoning_is_trained_after_the_prompt_of_inference(sty
         RESULT | {"tool_call_id": call["id"]},
         DONE | {field: "So."},
     ]
-    sequences = Chat(tokenizer).encode(records.recognise({"messages": history}, set()), TOOLS).sequences
+    sequences = Chat(tokenizer).encode(records.recognise({"messages": history}, {}), TOOLS).sequences
     switch = {"reasoning_effort": "high"} if "mistral" in style else {}
     for i, (prompt, text) in zip((1, 3), trained_texts(tokenizer, sequences), strict=True):
         assert prompt == tokenizer.apply_chat_template(

@@ -388,7 +388,7 @@ def test_no_sequence_of_accidents_among_several_runs_loses_what_was_reported(see
     def evaluation(name):
         if "objective" not in starts[name]:
             return loss_of(OutDir(name, None).newest())
-        shutil.rmtree(f"{starts[name].get('dataset', 'tokens')}/scores")  # the scoring model must still be there
+        shutil.rmtree(f"{starts[name].get('dataset', 'tokens')}/scores", True)  # the scorer must still be there
         train.main(flags(init_from="resume", out_dir=name, eval_only=True, eval_iters=2))
         return json.loads(Path(name, "evaluations.jsonl").read_text().splitlines()[-1])["val_loss"]
 
