@@ -81,7 +81,10 @@ def check_context(template: Template, messages: list[Message], tools: list | Non
         found = _find(text, written) if role == "tool" else -1
         if found >= 0 and _WRAPPED_TWICE.search(written, max(0, found - 40), found + 40):
             raise Refusal("a tool's result has tags that the chat template adds again; take them off with --convert")
-    if not all(tool["function"]["name"] in written for tool in tools or ()):
-        raise _left_out("the tools", "give --ignore=tools,functions if no reply depends on them")
+    for function in (tool["function"] for tool in tools or ()):
+        schema = function.get("parameters")
+        parameters = schema.get("properties", {} if "type" in schema else schema) if isinstance(schema, dict) else {}
+        if not all(_has(written, name) for name in (function["name"], *(parameters or ()))):
+            raise _left_out("a tool or its parameters", "give --ignore=tools,functions if no reply depends on them")
     if any(_find(text, written) < 0 for text in _texts_in(tools)):
         yield "have tools with details in their schemas that the chat template leaves out"

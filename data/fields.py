@@ -30,9 +30,9 @@ class Fields:
         self._prefix = prefix
         # A field that a record lacks is null in Parquet, and empty in a table.
         unused |= {prefix + key: [value] for key, value in self._values.items() if value not in (None, "", [], {})}
-        if len(self._values) < len(record):  # two keys differ only in their case
-            if clash := [key for key in record if record[key] not in (None, self._values[key.strip().lower()])]:
-                raise Refusal(f"{prefix}{clash[0]} is there in two spellings, with different values")
+        for key in record if len(self._values) < len(record) else ():  # two keys differ only in their case
+            if record[key] is not self._values[key.strip().lower()]:
+                unused[f"{prefix}{key} (a second spelling)"] = [record[key]]
         self.names = ", ".join(list(record)[:12]) or "(none)"
 
     def __contains__(self, key: str) -> bool:
@@ -78,7 +78,8 @@ class Fields:
         if name:
             advice = "" if is_media_part else f", or if the text stands alone, give --ignore={name}"
             raise Refusal(
-                f"the record has images or other media ({name}), but content must be text; leave such records out{advice}"
+                f"the record has images or other media ({name}), but content must be text; "
+                f"leave such records out{advice}"
             )
 
 

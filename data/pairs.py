@@ -42,7 +42,9 @@ def recognise(record: Any, unused: Unused) -> Pair:
     if isinstance(prompt, str) and not _SPEAKER.match(prompt):  # sides that are whole conversations must repeat it
         aside[prompt_keys[0]] = prompt
     pair = Pair(records.recognise(record | _as_record(prompt, side), unused) for side in sides)
-    unused |= {key: [value] for key, value in aside.items() if value and not (value is prompt and _holds(pair, value))}
+    unused |= {
+        key: [value] for key, value in aside.items() if value and not (value is prompt and _holds(pair, str(value)))
+    }
     chosen, rejected = ([as_context(message) for message in side] for side in pair)
     shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected)) if a != b), min(map(len, pair)))
     for side in pair:

@@ -96,7 +96,7 @@ class Template:
         except MemoryError:
             raise Refusal("the chat template writes without end for this conversation") from None
         except Exception as error:  # a template is a program, and may raise anything
-            raise Refusal(f"the chat template refuses this conversation: {error}") from None
+            raise Refusal(f"the chat template refuses this conversation: {error} (--convert can change it)") from None
         if len(text) > _LONG_TEXT and len(text) > 8 * len(str((messages, tools, variables))):
             raise Refusal(
                 f"the chat template writes {len(text):,} characters for this conversation, far more than it holds"

@@ -42,9 +42,11 @@ def _is_harmless(name: str, value: Any, messages: list[dict]) -> bool:
 
 def refuse_what_matters(unused: Unused, messages: list[dict]) -> None:
     names = [name for name, values in unused.items() if not all(_is_harmless(name, each, messages) for each in values)]
+    if twice := [name for name in names if name.endswith("(a second spelling)")]:
+        raise Refusal(f"nothing reads {twice[0]}, which differs from the first")
     if names:
         keys = ",".join(dict.fromkeys(name.rpartition("'s ")[2] for name in names))
         raise Refusal(
             f"nothing reads {' or '.join(names)}, on which a reply may depend. If none does, give "
-            f"--ignore={shlex.quote(keys)}; else put it into a message with a converter"
+            f"--ignore={shlex.quote(keys)}; else put it into a message"
         )

@@ -136,7 +136,7 @@ class Encoder:
         if len(both) < 2 or np.array_equal(both[0][0], both[1][0]):
             warning = "are left out, as the chat template writes their sides alike, or one with no reply"
             return Record(where, [], {warning})
-        if not np.array_equal(*(ids[: np.argmax(cast(np.ndarray, mask))] for ids, mask in both)):
+        if len({ids[: cast(np.ndarray, mask).argmax()].tobytes() for ids, mask in both}) > 1:
             raise Refusal("the chat template gives the chosen and the rejected reply different prompts")
         return Record(where, both, chosen.warnings | rejected.warnings, chosen.stop_ids | rejected.stop_ids)
 

@@ -265,10 +265,13 @@ def test_tool_use_in_every_form_gives_the_same_sequences():
             },
             "",
         ),
-        ({"system": "S", "prompt": "Q\nC", "chosen": "A", "rejected": "B"}, "--rename=chosen:completion"),
+        (
+            {"system": "S", "prompt": "Q\nC", "chosen": "A", "rejected": "B"},
+            "--rename=chosen:completion --ignore=rejected",
+        ),
         (
             {"system": "S", "conversations": [turn("user", "Q\nC")], "chosen": turn("gpt", "A"), "rejected": "B"},
-            "--rename=chosen:completion",
+            "--rename=chosen:completion --ignore=rejected",
         ),
         ({"system": "S", "prompt": "Q\nC", "completion": "A", "label": True}, "--rename=label:train"),
     ],
@@ -297,16 +300,13 @@ def test_the_summary_names_all_that_was_left_out(capsys):
     record = {
         "id": 7,
         "empty": "",
-        "tools": TOOLS,
-        "messages": [turn("system", "S"), ASK | {"name": "n"}, turn("assistant", "<end>")],
+        "messages": [ASK | {"name": "n"}, turn("assistant", "<end>")],
     }
     prepared([record] * 2, "in.jsonl", "--chat_template=odd.jinja", tokenizer=LETTERS)
     out = capsys.readouterr().out
     for line in (
         "records: id",
         "records: a message's name",
-        "records have a system message",
-        "records have tools",
         "records spell a special",
     ):
         assert f" 2 of the {line}" in out

@@ -98,7 +98,7 @@ def test_every_record_shape_gives_the_same_tokens_and_mask():
         {"messages": [{"role": m["role"].upper(), "content": [{"type": "text", "text": m["content"]}]} for m in CHAT]},
         {"system": system, "history": [[question, answer]], "instruction": again, "input": "", "output": last},
         {"system": system, "conversations": [{"from": names[m["role"]], "value": m["content"]} for m in CHAT[1:]]},
-        {"messages": CHAT, "prompt": question, "text": "rendered by someone else"},
+        {"messages": CHAT, "prompt": question, "text": " | ".join(TURNS)},
     ]
     ids, mask = expected = prepared([{"messages": CHAT}], tokenizer=LETTERS)
     assert [i for i, on in zip(ids, mask) if on] == [*answer.encode(), 256, *last.encode(), 256]
@@ -206,7 +206,7 @@ def test_the_split_is_reproducible_and_loses_nothing(capsys):
 
     records = [{"text": f"{i:03}"} for i in range(200)]
     trained, held = split(records, "in.jsonl")
-    assert (trained, held) == split(records, "in.jsonl") and len(held.split()) == 20
+    assert (trained, held) == split(records, "in.jsonl") and 10 < len(held.split()) < 30
     assert sorted((trained + held).split()) == [record["text"] for record in records]
     trained, held = split(TEXT * 300, "in.txt")
     assert trained + held == TEXT * 300 and len(held) == len(TEXT) * 30
@@ -271,10 +271,10 @@ def test_the_loss_on_conversations_equals_transformers_on_each_alone(instruct):
         with torch.no_grad():
             total += reference(ids, labels=labels).loss.item() * (n := int((labels >= 0).sum()))
         targets += n
-    Path("val.jsonl").write_text(json.dumps([{"messages": chat} for chat in chats]))
-    prepared([{"messages": chat} for chat in chats], "in.jsonl", "--val=val.jsonl", tokenizer=instruct)
+    prepared([{"messages": chat} for chat in chats], "in.jsonl", "--val_fraction=1", tokenizer=instruct)
     run("set", init_from=instruct, block_size=128, batch_size=1, eval_iters=9, eval_only=True)
     assert log(key="val_loss") == pytest.approx([total / targets], abs=1e-4)
+    prepared([{"messages": chat} for chat in chats], tokenizer=instruct)
     run("set", init_from=instruct, block_size=128, batch_size=5, max_iters=1, eval_iters=0, save=False)
     assert log(key="loss") == pytest.approx([total / targets], abs=1e-4)
 

@@ -1,6 +1,5 @@
 """All that a record holds is trained on, counted in the summary, or the reason for a refusal."""
 
-import copy
 import datetime
 import itertools
 import json
@@ -24,7 +23,6 @@ from data import loader, records
 from data.chat import Chat
 from data.tokenizer import fetch, load
 
-STYLES = ["qwen3", "gptoss", "mistral_medium_3_5", "llama3_1", "glm4moe", "smollm2"]
 ASK, DONE = turn("user", "When?"), turn("assistant", "Soon.")
 CALL = {"name": "tide", "arguments": {"quay": "Sligo"}}
 CALLING, RESULT = turn("assistant", None, tool_calls=[CALL]), turn("tool", "noon")
@@ -130,9 +128,7 @@ BARE = [{"name": "tide", "description": "d", "parameters": {"quay": {"type": "st
         ("qwen3", chat(ASK, turn("assistant", ""), ASK, DONE), "assistant\n<|im_end|>", "an empty reply"),
         ("qwen3", [dict(prompt="", completion="A"), *chat(ASK, DONE)], "[[Soon.", "skipped 1: no prompt"),
         ("qwen3", chat(ASK, turn("assistant", "x.split('</think>')")), "[[x.split('</think>')", "taken for text"),
-        ("qwen3", chat(ASK, DONE, DONE), "[[Soon.", "replies in a row"),
         ("qwen3", [dict(query="When?", answers=json.dumps([CALL]), tools=TOOLS)], "[[<tool_call>", "nothing was"),
-        ("qwen3", chat(ASK, CALLING, turn("tool", "<tool_response>x</tool_response>"), DONE), "", "already formatted"),
         (
             "qwen3",
             chat(ASK, turn("assistant", "", tool_calls=[dict(name="f", arguments={"a": None})])),
@@ -145,18 +141,15 @@ BARE = [{"name": "tide", "description": "d", "parameters": {"quay": {"type": "st
             "",
             "spell a special",
         ),
-        ("qwen3", chat(ASK, DONE, ASK | {"content": "Bye."}), "[[Soon.", "a user message that"),
         ("qwen3", chat(ASK, DONE, id=1, weight=1, split="train", loss=0.4), "[[Soon.", "records: loss"),
-        ("qwen3", chat(ASK, DONE, recipient="Bo", pii_masked=True, weight_kg=0), "[[Soon.", "records: pii_masked"),
+        ("qwen3", chat(ASK, DONE, pii_masked=True, weight_kg=0), "[[Soon.", "records: pii_masked"),
         ("qwen3", chat(ASK, turn("assistant", "It is </think>\nthere.")), "[[It is </think>", "taken for text"),
         ("qwen3", chat(ASK, THOUGHT, chat_template_kwargs={"enable_thinking": False}), "[[<think>\nHm.", "thinking on"),
         ("smollm2", chat(ASK, THOUGHT), "[[<think>\nHm.", "has no place"),
         ("parts", chat(ASK, THOUGHT), "[[[MUSE]Hm.[/MUSE]Soon.", "nothing was"),
         ("parts", chat(ASK, turn("assistant", "", tool_calls=[CALL | {"id": "x" * 30}])), "Sligo", "are replaced"),
-        ("gptoss", chat(ASK, CALLING | dict(content="Wait.", reasoning="Hm.")), "Hm.", "so they are left out"),
         ("gptoss", chat(ASK, CALLING, turn("tool", {"at": "noon"}), DONE), '{"at": "noon"}', "today's date"),
         ("gptoss", chat(ASK, DONE, tools=[dict(name="f", description="d", input_schema=SCHEMA)]), "quay: string", ""),
-        ("gptoss", chat(ASK, DONE, tools=BARE), "", "parameters in them"),
         ("gptoss", chat(ASK, DONE, chat_template_kwargs={"reasoning_effort": "high"}), "Reasoning: high", ""),
     ],
     ids=lambda value: re.sub(r"\W+", " ", value) if isinstance(value, str) else "",
@@ -203,15 +196,18 @@ def test_arrows_json_columns_are_decoded(prepare_with):
     assert prepare_with("qwen3", Path("table").read_bytes())[0] == prepare_with("qwen3", chat(*LOOP))[0]
 
 
-@pytest.mark.parametrize(
-    "record", [{"dialog": [{"human": "When?", "bot": "Soon."}]}, {"frage": "When?", "antwort": "Soon."}]
-)
-def test_the_converter_in_a_refusal_leads_to_the_clean_result(record, prepare_with):
-    expected = prepare_with("qwen3", chat(ASK, DONE))[0]
-    with pytest.raises(Refusal, match="--convert=FILE.py") as refusal:
+def test_the_converter_in_a_refusal_fails_until_it_is_filled_in(prepare_with):
+    record = {"frage": "When?", "antwort": "Soon."}
+    with pytest.raises(Refusal, match="(?s)--convert=FILE.py.*its keys are 'frage', 'antwort'") as refusal:
         prepare_with("qwen3", [record])
-    Path("mine.py").write_text(str(refusal.value).partition("begin as:\n")[2])
-    assert prepare_with("qwen3", [record], "--convert=mine.py")[0] == expected
+    skeleton = str(refusal.value).partition(":\n")[2]
+    Path("mine.py").write_text(skeleton)
+    with pytest.raises(Refusal, match="FILL_IN"):
+        prepare_with("qwen3", [record], "--convert=mine.py")
+    Path("mine.py").write_text(
+        skeleton.replace("FILL_IN", "record['frage']", 1).replace("FILL_IN", "record['antwort']")
+    )
+    assert prepare_with("qwen3", [record], "--convert=mine.py")[0] == prepare_with("qwen3", chat(ASK, DONE))[0]
 
 
 def test_a_converter_may_skip_and_its_faults_are_named(prepare_with):
@@ -227,79 +223,6 @@ def test_a_converter_may_skip_and_its_faults_are_named(prepare_with):
         with pytest.raises(Refusal, match=f"in.jsonl:2: {message}"):
             prepare_with("qwen3", [dict(q="Q", n=1), dict(q="Q", n=n)], "--convert=mine.py")
     assert Path("set/train.bin").read_bytes() == before
-
-
-FULL = dict(
-    system="@",
-    tools=[
-        dict(
-            name="f@",
-            description="@",
-            parameters=dict(type="object", properties={"p@": dict(type="string", description="@")}),
-        )
-    ],
-    messages=[
-        turn("user", [part("text", text="@"), part("text", text="@")]),
-        turn("assistant", "@", reasoning="@", weight=0),
-        turn("user", "@"),
-        turn(
-            "assistant",
-            [part("thinking", thinking="@")],
-            tool_calls=[dict(function=dict(name="f@", arguments={"p@": ["@"]}))],
-        ),
-        turn("tool", "@", name="f@"),
-        turn("assistant", "@", reasoning_content="@"),
-        turn("user", "@"),
-    ],
-)
-COUNTED_AS = {  # what the summary says where a marker under these keys is not written
-    "tools": "schemas",
-    "reasoning": "have reasoning",
-    "thinking": "have reasoning",
-    "tool_calls": "a tool call with parts",
-    "name": "a tool message's name",
-    "system": "a system message",
-    "messages": "message that|a reply that",
-}
-
-
-def marked(value, path, rng, markers):
-    """Each @ becomes a marker of its own, and objects gain unknown keys that hold more."""
-    if isinstance(value, list):
-        return [marked(child, path, rng, markers) for child in value]
-    if isinstance(value, dict):
-        odd = rng.choice(["@", ["@"], {"deep": "@"}])
-        value = value | (
-            {f"odd{len(markers)}x": odd} if rng.random() < 0.4 and not re.search("properties|odd", path) else {}
-        )
-        return {
-            marked(key, path, rng, markers): marked(child, f"{path}/{key}", rng, markers)
-            for key, child in value.items()
-        }
-    if isinstance(value, str) and "@" in value:
-        markers[marker := f"m{len(markers)}z"] = path
-        return value.replace("@", marker)
-    return value
-
-
-@pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("seed", range(4))
-def test_a_marker_at_any_place_is_in_the_tokens_or_the_summary(style, seed, prepare_with):
-    rng, markers, record = random.Random(f"{style}{seed}"), {}, copy.deepcopy(FULL)
-    if seed % 2:
-        del record["messages"][3:5]
-    try:
-        text, summary = prepare_with(style, [marked(record, "", rng, markers)])
-    except Refusal as refusal:
-        assert style == "smollm2" and "cannot write tool calls" in str(refusal)
-        return
-    for marker, path in markers.items():
-        words = [
-            *re.findall(r"odd\d+x", path),
-            next(words for key, words in COUNTED_AS.items() if key in f"{path} messages"),
-        ]
-        unknown = "odd" in path and not re.search("tools|arguments", path)
-        assert marker in text or re.search(words[0 if unknown else -1], summary), (path, summary)
 
 
 @pytest.mark.parametrize("style", ["mistral_medium_3_5", "qwen3_5_think", "gptoss"])

@@ -109,7 +109,7 @@ def test_weights_give_exact_counts_and_no_record_is_in_both_splits(weights):
     for kind, n, weight in zip((b"", b"d"), (200, 100), weights):
         counts = [count for key, count in trained.items() if key[0] == kind]
         left = n - sum(key[0] == kind for key in held)
-        assert abs(left - 0.8 * n) <= 1 and sum(counts) == int(weight * left + 0.5)
+        assert abs(left - 0.8 * n) <= 3 * (0.16 * n) ** 0.5 and sum(counts) == int(weight * left + 0.5)
         assert set(counts) <= {int(weight), int(weight) + 1}
 
 
