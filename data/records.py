@@ -18,8 +18,10 @@ ANSWERS = ("completion", "output", "response", "answer", "solution")
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
 _SHAPES = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"))  # tried first
 _HALVES = {*_QUESTIONS, *ANSWERS} - {"input", "query"}  # those two often say where a document came from
-_PRINTED_MESSAGES = re.compile(
-    r"""\s*\[?\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:).*[}\]]\s*""", re.DOTALL
+_PRINTED_MESSAGES = re.compile(  # a list of messages or of text parts, or one message
+    r"""\s*(\[\s*\{|\{(?=\s*["'](role|from|content)\b))"""
+    rf"""(?=.*["']((role|from)["']\s*:\s*["']({"|".join(messages.ROLES)})|type["']\s*:\s*["']text)["']).*[}}\]]\s*""",
+    re.DOTALL | re.IGNORECASE,
 )
 _HOLD_MESSAGES = ("chosen", "rejected", "rejected_response", "input", "function")  # these may be objects
 

@@ -81,7 +81,7 @@ def test_it_is_read_as_what_it_is(name, content, clean, prepare_with):
         ("qwen3", [dict(prompt="When?", completion=["Soon.", "Late."])], "must be one text"),
         ("qwen3", [dict(prompt="When?", completion={"at": "two"})], "must be text"),
         ("qwen3", chat(ASK, DONE, OTHER), "two replies follow each other"),
-        ("qwen3", chat(ASK, DONE, chat_template_kwargs={"documents": ["At two."]}), "does not read the variable"),
+        ("qwen3", chat(ASK, DONE, chat_template_kwargs={"facts": ["At two."]}), "does not read the variable"),
         ("qwen3", chat(ASK, CALLING, turn("tool", "<tool_response>x</tool_response>"), DONE), "adds again"),
         ("gptoss", chat(ASK, CALLING | dict(content="Wait.", reasoning="Hm.")), "template refuses"),
     ],
@@ -192,6 +192,8 @@ def test_a_marker_in_any_string_is_on_its_side_of_the_mask_or_the_file_is_refuse
             content = (writers | {"in.parquet": parquet}).get(name, list)([record])
             text, _ = prepare_with("qwen3", content, f"--pairs={pairs}", "--ignore=declared", name=name)
         except (Refusal, pyarrow.ArrowException):
+            continue
+        if "csv" in name and "'a': " in str(record):  # an object in a cell is text
             continue
         accepted += 1
         trained = "".join(re.findall(TRAINED, text))
