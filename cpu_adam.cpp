@@ -51,26 +51,21 @@ void split(const Rule r, int64_t n, uint16_t* __restrict hi, int16_t* __restrict
 
 }  // namespace
 
-// With lo null, weight and grad are fp32. The first n_decay of the n elements decay. step counts from 1.
-extern "C" void adamw_step(void* weight, int16_t* lo, const void* grad, float* m, float* v, int64_t n, int64_t n_decay,
-                           int64_t step, int64_t threads, double scale, double lr, double beta1, double beta2,
-                           double eps, double weight_decay) {
+// With lo null, weight and grad are fp32. step counts from 1.
+extern "C" void adamw_step(void* weight, int16_t* lo, const void* grad, float* m, float* v, int64_t n, int64_t step,
+                           int64_t threads, double scale, double lr, double beta1, double beta2, double eps,
+                           double weight_decay) {
     const double bias1 = 1 - std::pow(beta1, step), bias2 = std::sqrt(1 - std::pow(beta2, step));
-    const auto run = [&](int64_t a, int64_t b, double keep) {
-        if (a >= b) return;
-        const Rule r{float(beta1), float(scale * (1 - beta1)), float(beta2), float(scale * std::sqrt(1 - beta2)),
-                     float(lr * bias2 / bias1), float(eps * bias2), float(keep)};
-        if (lo)
-            split(r, b - a, static_cast<uint16_t*>(weight) + a, lo + a, static_cast<const uint16_t*>(grad) + a, m + a, v + a);
-        else
-            plain(r, b - a, static_cast<float*>(weight) + a, static_cast<const float*>(grad) + a, m + a, v + a);
-    };
+    const Rule r{float(beta1), float(scale * (1 - beta1)), float(beta2), float(scale * std::sqrt(1 - beta2)),
+                 float(lr * bias2 / bias1), float(eps * bias2), float(1 - lr * weight_decay)};
     std::atomic<int64_t> next{0};
     const auto work = [&] {
         for (int64_t a; (a = next.fetch_add(CHUNK)) < n;) {
-            const int64_t b = std::min(a + CHUNK, n);
-            run(a, std::min(b, n_decay), 1 - lr * weight_decay);
-            run(std::max(a, n_decay), b, 1);
+            const int64_t size = std::min(CHUNK, n - a);
+            if (lo)
+                split(r, size, static_cast<uint16_t*>(weight) + a, lo + a, static_cast<const uint16_t*>(grad) + a, m + a, v + a);
+            else
+                plain(r, size, static_cast<float*>(weight) + a, static_cast<const float*>(grad) + a, m + a, v + a);
         }
     };
     std::vector<std::thread> helpers;

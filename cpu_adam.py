@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 import math
 import os
 import platform
@@ -38,6 +39,18 @@ class AdamW(NamedTuple):
     weight_decay: float = 0.0
 
 
+def rule_for(name: str, shape: tuple[int, ...], adamw: AdamW) -> AdamW:
+    """Returns one tensor's own learning rate and weight decay, given the step's. `name` is as in a checkpoint."""
+    return adamw if decays(name, shape) else adamw._replace(weight_decay=0.0)
+
+
+def checked_rule_for(name: str, shape: tuple[int, ...], adamw: AdamW) -> AdamW:
+    rule = rule_for(name, shape, adamw)
+    if not (0 <= rule.lr < math.inf and 0 <= rule.weight_decay < math.inf):
+        raise Refusal(f"rule_for gives {name} {rule}; a learning rate and a decay must be finite, and not negative")
+    return rule
+
+
 def torch_update(name: str, w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: int, o: AdamW) -> None:
     """Updates one fp32 tensor in place. Ranks and `state_dir` cut it into flat pieces, if the rule is element-wise."""
     m.lerp_(g, 1 - o.beta1)
@@ -49,22 +62,29 @@ def torch_update(name: str, w: Tensor, g: Tensor, m: Tensor, v: Tensor, step: in
 def update(state: HostState, grad: Tensor, scale: float, adamw: AdamW, threads: int) -> None:
     """Takes one optimizer step on a unit, with the gradient `scale * grad`. This runs on the Adam lane."""
     adamw_step = kernel()  # it is in cpu_adam.cpp
+    unit = state.unit
+    rules = {name: checked_rule_for(unit.prefix + name, shape, adamw) for name, shape in unit.shapes.items()}
     state.step += 1
     for start, planes in state.windows(write=True):
         g = grad[start - state.start :]
+        cuts = {name: cut for name, _, cut in state.layout.tensors_in(start, len(planes.weight))}
         if adamw_step:
-            pointers = [t if t is None else t.data_ptr() for t in (planes.weight, planes.lo, g, planes.m, planes.v)]
-            n_decay = state.layout.n_decay - start  # weight decay applies to this many of the first elements
-            adamw_step(*pointers, len(planes.weight), n_decay, state.step, threads, scale, *adamw)
+            for rule, neighbours in itertools.groupby(cuts, rules.__getitem__):  # one call takes all that share a rule
+                names = list(neighbours)
+                cut = slice(cuts[names[0]].start, cuts[names[-1]].stop)
+                piece = planes.cut(cut)
+                pointers = [
+                    t if t is None else t.data_ptr() for t in (piece.weight, piece.lo, g[cut], piece.m, piece.v)
+                ]
+                adamw_step(*pointers, len(piece.weight), state.step, threads, scale, *rule)
             continue
-        for name, _, cut in state.layout.tensors_in(start, len(planes.weight)):
-            shape = state.unit.shapes[name]
+        for name, cut in cuts.items():
+            shape = unit.shapes[name]
             piece = planes.cut(cut)
             flat: list[Any] = [piece.read(), g[cut].float() * scale, piece.m, piece.v]
             w, gradient, m, v = (t.view(shape if t.numel() == math.prod(shape) else -1) for t in flat)
-            rule = adamw if decays(name, shape) else adamw._replace(weight_decay=0.0)
             with _NoSharedRandomNumbers():
-                torch_update(state.unit.prefix + name, w, gradient, m, v, state.step, rule)
+                torch_update(unit.prefix + name, w, gradient, m, v, state.step, rules[name])
             piece.write(w.view(-1))
 
 
@@ -110,7 +130,7 @@ def kernel() -> Callable[..., None] | None:
             every_rank=True,
         )
         return None
-    fused.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 4 + [ctypes.c_double] * 6
+    fused.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 3 + [ctypes.c_double] * 6
     fused.restype = None
     return fused
 

@@ -54,6 +54,7 @@ class Options:
     tokenizer: str | None = option(None, "bytes, gpt2, a name or a folder, for a model that has no tokenizer")
     device: str | None = option(None, "cpu, cuda or cuda:N (default: cuda where there is one)")
     dtype: Literal["bfloat16", "float32"] | None = option(None, "of compute (default: bfloat16 on a GPU that has it)")
+    allow_new_mathematics: bool = option(False, "open a checkpoint although the model's code differs")
     threads: int | None = option(None, "CPU threads (default: all the cores)", 1, 2**16)
     thinking: bool | None = option(None, "with chat: turns reasoning on or off (default: the template's)")
     tools: str | None = option(None, "with chat: a JSON file of the tools that the model is offered")
@@ -119,6 +120,7 @@ def _sample(options: Options, reading: ExitStack) -> None:
     out = OutDir(str(Path(options.out_dir).expanduser().absolute()), Ranks())
     name = str(out.newest() or out.latest) if options.init_from == "resume" else options.init_from
     folder = open_folder(name, reading=reading)
+    folder.check_mathematics(options.allow_new_mathematics)
     if not options.tokenizer and not tokenizers.present(folder.files):
         raise Refusal(f"{folder.name} has no tokenizer; name one with --tokenizer (nanoGPT's token files use gpt2)")
     tokenizer = tokenizers.load(tokenizers.fetch(options.tokenizer or str(folder.tokenizer_path)))

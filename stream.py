@@ -52,7 +52,7 @@ class Engine:
         self.units = [u if states[u.name].train else replace(u, frozen=frozenset(u.shapes)) for u in units]
         self.states = states
         self.device = device
-        self.figures: dict[str, float] = {}  # what the last step's penalties and objective have for the log
+        self.figures: dict[str, float | list] = {}  # what the last step's penalties and objective have for the log
         self._runner = runner
         self._placement = placement
         self._adam_threads = adam_threads

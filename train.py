@@ -57,6 +57,11 @@ def train_step(settings: Settings, work: Work, engine: Engine, data: Split, done
     return row | {"flops": sum(work.sequence_flop(len(x), int((y >= 0).sum())) for x, y in sequences.items)}
 
 
+def evaluate(run: Run) -> dict:
+    """Returns an evaluation's figures for the log."""
+    return run.validation()
+
+
 def loop(run: Run, report: Report, saver: Saver) -> None:
     settings, progress = run.settings, run.progress
     while True:
@@ -64,7 +69,7 @@ def loop(run: Run, report: Report, saver: Saver) -> None:
         due = run.finished or progress.iter % settings.eval_interval == 0
         if run.val and due and progress.evaluated != progress.iter and not saver.stopping():
             with report.paused():
-                figures = run.validation()
+                figures = evaluate(run)
             report.evaluation(**figures)
             saver.evaluated(figures)
 
@@ -92,7 +97,7 @@ def main(argv: list[str]) -> None:
                 return
             with Report(run, learning_rate) as report:
                 if run.settings.eval_only:
-                    report.evaluation(**run.validation())
+                    report.evaluation(**evaluate(run))
                     return
                 saver = Saver(run, report)
                 with saver.catching_signals():

@@ -19,6 +19,7 @@ from zoo.names import TensorNames
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "adapter_base.json"  # nanomega's own: a checksum of the base, which a folder has no revision to vouch for
 _PEFT_PREFIX = "base_model.model."
+_OF_A_FORK = "NANOMEGA_LORA"  # a peft_type that peft fails on
 _READ = (
     *("base_model_name_or_path", "revision", "r", "lora_alpha", "use_rslora", "lora_dropout", "target_parameters"),
     *("rank_pattern", "alpha_pattern", "ensure_weight_tying", "peft_version"),
@@ -27,7 +28,7 @@ _WITHOUT_EFFECT = (  # these keys change nothing here, where the tensors' names 
     *("task_type", "inference_mode", "auto_mapping", "megatron_core", "qalora_group_size", "modules_to_save"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "runtime_config", "fan_in_fan_out"),
 )
-_USUAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian"), "peft_type": ("LORA",)}
+_USUAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian"), "peft_type": ("LORA", _OF_A_FORK)}
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,10 @@ def files(
         "fields": fields,
     }
     return {CONFIG: hub.to_json(config), BASE: hub.to_json(own)}
+
+
+def marked(config: dict[str, Any]) -> dict[str, Any]:
+    return config | {"peft_type": _OF_A_FORK}
 
 
 def find_base(adapter: Adapter, folder: Path) -> str:

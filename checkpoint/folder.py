@@ -4,6 +4,7 @@
     model-UNIT.safetensors    the weights: fp32, or the nearest bf16
     optimizer/UNIT.state      NAME.m, NAME.v and, beside bf16, NAME.lo; safetensors too, but no hub client fetches it
     optimizer/state.json      the format version, what the run records about itself, and the checksums
+    mathematics.json          the fingerprint of what the model computes (see zoo/mathematics.py)
     reference.json            which model the objective compares with, if it has a reference
 
 With adapters, peft's two files stand in place of the config and the weights.
@@ -24,13 +25,13 @@ from common.errors import Refusal
 from layers.architecture import Model
 from layers.quantised import Packings
 from layers.unit import count_parameters
-from zoo import families, forks
+from zoo import families, forks, mathematics, stock
 from zoo.configs import Config
 from zoo.names import TensorNames
 
 FORMAT = 1
 STATE = "optimizer/state.json"
-REFERENCE = "reference.json"
+REFERENCE, MATHEMATICS = "reference.json", "mathematics.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 PROCESSOR_FILES = (  # of a model that also sees; they are carried along unread
@@ -79,6 +80,32 @@ class Folder:
             for path in self.path.glob("model*.safetensors"):
                 stored |= tensors.index(path)
         return stored
+
+    @cached_property
+    def new_tensors(self) -> frozenset[str]:
+        """Those that a fork's model has, and that neither the stock model nor the full weights' files have."""
+        if not families.is_hand_written(self.config):
+            return frozenset()
+        in_files = {name.removesuffix("_blocks") for name in self.stored_names}
+        absent = {name for name, pieces in self.names.in_files.items() if pieces[0] not in in_files}
+        return frozenset(absent and stock.lacks(families.text_of(self.config), absent))
+
+    @property
+    def recorded_mathematics(self) -> mathematics.Fingerprint | None:
+        """The fingerprint that was recorded, if any."""
+        path = self.path / MATHEMATICS
+        return hub.read_json(path).get("units") if path.exists() else None
+
+    def check_mathematics(self, allowed: bool) -> bool:
+        """Returns whether this code computes something else than was saved, which is refused unless `allowed`."""
+        then = self.recorded_mathematics
+        where = mathematics.difference(then, mathematics.fingerprint(self.model)) if then else None
+        if where and not allowed:
+            raise Refusal(
+                f"{self.name} was saved with other mathematics than this code has, first in {where}. Use the code "
+                "that saved it, put the edit behind a field, or go on all the same with --allow_new_mathematics=True"
+            )
+        return bool(where)
 
     def packings(self, guess: bool = False) -> Packings:
         """Returns the tensors that are published in MXFP4 or FP8. Without their names, the config allows a `guess`."""
@@ -137,7 +164,7 @@ def with_files(name: str, path: Path, files: list[str]) -> Path:
 
 def open_folder(name: str, commit: str | None = None, reading: contextlib.ExitStack | None = None) -> Folder:
     """Fetches only the small files. Until `reading` closes, a run that saves into the same place leaves it whole."""
-    path = hub.fetch(name, ["config.json", INDEX, adapter.CONFIG, adapter.BASE, *SIDE_FILES], commit)
+    path = hub.fetch(name, ["config.json", INDEX, adapter.CONFIG, adapter.BASE, MATHEMATICS, *SIDE_FILES], commit)
     commit = None if Path(name).expanduser().exists() else path.name
     if reading and not commit:
         path = holds.while_reading(Path(name).expanduser(), reading)
@@ -152,7 +179,7 @@ def open_folder(name: str, commit: str | None = None, reading: contextlib.ExitSt
             f"just the weights, or of just {adapter.CONFIG} and {adapter.WEIGHTS}"
         )
     if not (path / adapter.CONFIG).exists():
-        config = hub.read_json(path / "config.json")
+        config = forks.unmarked(hub.read_json(path / "config.json"))
         model = families.read_config(config, f"{name}/config.json", stored_names)
         return Folder(name, path, commit, files, config, model, state, stored_names)
 

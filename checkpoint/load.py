@@ -108,7 +108,7 @@ def check_base(folder: Folder, base: Tensors, found: dict[str, str]) -> None:
 
 def _base_checksum(folder: Folder, stored: Tensors, found: dict[str, str], packed: bool) -> str:
     """Takes quantised tensors as `packed` or as decoded. What has not been read in that form is read now."""
-    names = {name for unit in folder.model.units() for name in unit.full_shapes}
+    names = {name for unit in folder.model.units() for name in unit.full_shapes if name in stored}
     if packed:
         quantised_names = {name for name in names if name + CODES in stored}
         names = names - quantised_names | {name + suffix for name in quantised_names for suffix in (CODES, SCALES)}
@@ -146,7 +146,11 @@ def base_weights(opened: Folder, rounded: Container[str] = ()) -> tuple[Tensors,
     """Finds the full weights, without any adapter. `rounded` names the frozen tensors that are held in bfloat16."""
     folder = opened.base
     in_files = all_tensors(folder)
-    names = replace(folder, stored_names=in_files).names  # the files have the last word over their index
+    folder = replace(folder, model=opened.model, stored_names=in_files)  # the files have the last word over their index
+    names = folder.names
+    listed = {piece for name in folder.new_tensors for piece in names.in_files[name]} & {*opened.stored_names}
+    if listed:
+        raise Refusal(f"{folder.name} is missing the tensor {min(listed)}")
     units = list({unit.name: unit for unit in opened.model.units()}.values())
 
     # Checkpoints copy these from the source: what is no part of the model, and what bfloat16 would round though frozen.
@@ -186,6 +190,8 @@ def _take_all(folder: Folder, left: Tensors, units: list[Unit], names: TensorNam
     found: Tensors = {}
     for unit in units:
         for name, shape in unit.shapes.items():
+            if unit.prefix + name in folder.new_tensors:
+                continue
             pieces: list[Readable] = []
             for piece, piece_shape in names.of(unit, name).items():
                 tensors.expect(left, folder.name, piece, piece_shape, (pieces[0].dtype,) if pieces else tensors.FLOATS)

@@ -24,6 +24,15 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
+def end_at_the_caller_of(error: BaseException, *functions: str) -> None:
+    """Cuts the traceback short where it enters one of those functions, which only passed a mistake on."""
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        if entry.tb_next.tb_frame.f_code.co_name in functions:
+            entry.tb_next = None
+        entry = entry.tb_next
+
+
 def say(text: str) -> None:
     """Prints above any progress bar. Of a job's ranks, only the first speaks."""
     if not int(os.environ.get("RANK", 0)):

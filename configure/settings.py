@@ -115,6 +115,7 @@ class Settings:
     keep_optimizers: int = option(1, "how many checkpoints stay resumable", 1, 2**31, needs="save_optimizer")
     save_optimizer: bool = option(True, "False saves the weights alone, which cannot be resumed", needs="save")
     overwrite: bool = option(False, "start anew instead of continuing from out_dir's checkpoint", resume="command")
+    allow_new_mathematics: bool = option(False, "open a checkpoint although the model's code differs", resume="command")
 
     device: str | None = option(None, "cpu, cuda or cuda:N (default: cuda if any)", resume="machine", topic="Machine")
     dtype: Literal["bfloat16", "float32"] | None = option(None, "(default: bfloat16 on a GPU)", resume="machine")

@@ -32,6 +32,13 @@ def _hash(sequence: Sequence) -> int:
     )
 
 
+def descriptions(data: Path) -> Iterator[dict[str, Any]]:
+    """Yields the about.json of each set of scores that the data set may have."""
+    for path in (path for place in (data, host.cache_dir()) for path in sorted(place.glob("scores/*/about.json"))):
+        with contextlib.suppress(Refusal):
+            yield hub.read_json(path)
+
+
 class Scores:
     """Holds `width` values for each target. Where the data set is read-only, further scores go to the cache."""
 

@@ -71,8 +71,8 @@ class Lanes:
         """Sums a scalar over the ranks. A lane fetches it, so that the compute thread never waits for a value."""
         return self.after_compute(lambda: self._device.ranks.total(value))
 
-    def fetch(self, scalars: dict[str, Tensor]) -> Future:
-        return self.after_compute(lambda: {name: value.item() for name, value in scalars.items()})
+    def fetch(self, figures: dict[str, Tensor]) -> Future:
+        return self.after_compute(lambda: {name: value.tolist() for name, value in figures.items()})
 
     def all_reduce(self, tensors: list[Tensor]) -> None:
         """Sums the tensors over the ranks, in place, for compute to go on with."""

@@ -40,12 +40,10 @@ class Layout:
     def __init__(self, shapes: Shapes, ranks: int = 1) -> None:
         self.shapes = shapes
         self.offsets: dict[str, int] = {}
-        self.n_decay = end = 0
+        end = 0
         for name in sorted(shapes, key=lambda name: not decays(name, shapes[name])):
             self.offsets[name] = end
             end += math.ceil(math.prod(shapes[name]) / ALIGN) * ALIGN
-            if decays(name, shapes[name]):
-                self.n_decay = end
         self.shard = math.ceil(end / ALIGN / ranks) * ALIGN
         self.size = self.shard * ranks
 

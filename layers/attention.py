@@ -26,6 +26,7 @@ def attend(
     With a `window`, a query sees that many keys, its own included. A sink is one more logit for a head, with no value.
     The `notes` say where packed sequences begin.
     """
+    window = notes.keys_seen(window) if notes else window
     if notes is not None and notes.tiled:
         return _attend_long(q, k, v, window, sinks, notes)
     has_flash = q.dtype == torch.bfloat16 and q.size(3) <= kernels.WIDEST_FLASH_HEAD

@@ -33,7 +33,8 @@ def for_sequences(unit: Unit, options: RunOptions) -> Unit:
 
 def _run(template: Template, window: int, tile: int, fla: bool, w: Weights, x: Tensor, notes: Notes) -> Tensor:
     notes.window = window
-    notes.positions = notes.bounds.positions if notes.bounds else torch.arange(x.size(1), device=x.device)[None]
+    if notes.positions is None:
+        notes.positions = notes.bounds.positions if notes.bounds else torch.arange(x.size(1), device=x.device)[None]
     notes.tiled = tile > 0
     notes.fla = fla
     return _in_tiles(template, tile, w, x, notes) if tile else template(w, x, notes)

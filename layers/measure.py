@@ -1,5 +1,6 @@
 """Measures a unit's costs, by running its template forward and backward on tensors without storage."""
 
+import os
 import traceback
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from common.errors import Refusal
+from common.errors import Refusal, end_at_the_caller_of
 from layers.costs import Costs, Load
 from layers.fusion import Value
 from layers.meter import FusedAttention, Meter, template_line
@@ -40,13 +41,21 @@ def unit_costs(unit: Unit, load: Load) -> Costs:
         try:
             with sdpa_kernel(SDPBackend.MATH), FusedAttention(), torch.autograd.set_multithreading_enabled(False):
                 _measured[key] = _measure(unit, load)
-        except (RuntimeError, NotImplementedError) as error:
-            line = template_line(traceback.extract_tb(error.__traceback__))
-            raise Refusal(
-                f"the costs of {unit.name} cannot be measured, at {line} ({str(error).splitlines()[0][:99]}). "
-                "A template that needs values, for .item() or a boolean mask, must state its own: "
-                "replace(unit, costs=lambda load: Costs(matmul_flop=FLOP, saved=BYTES, scratch=BYTES))"
-            ) from None
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            if any(f"{os.sep}transformers{os.sep}" in frame.filename for frame in frames):  # no fork is at fault
+                why = " ".join(str(error).split())[:99]
+                raise Refusal(
+                    f"the costs of {unit.name} cannot be measured, at {template_line(frames)} ({why})"
+                ) from None
+            if "meta" in str(error).lower():
+                error.add_note(
+                    "The plan runs templates on tensors without storage. One that needs values, for .item() or a "
+                    "boolean mask, must state its own costs: "
+                    "replace(unit, costs=lambda load: Costs(matmul_flop=FLOP, saved=BYTES, scratch=BYTES))"
+                )
+            end_at_the_caller_of(error, "__torch_dispatch__", "__torch_function__", "linear")
+            raise
     return _measured[key]
 
 

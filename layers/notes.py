@@ -66,6 +66,10 @@ class Notes:
         """Runs `prepare` on each token alone, and then `mix` across the tokens. Only `mix` is never cut into tiles."""
         return mix(w, prepare(w, x, self), self)
 
+    def keys_seen(self, window: int) -> int:
+        """A fingerprint is taken on a few tokens, and shortens each window here so that it shows."""
+        return window
+
     def randn_like(self, name: str, like: Tensor) -> Tensor:
         """Draws noise for a weight. Under one name, it is the same in every tile and micro-batch of a step."""
         return _noise(self.seed, name, like.detach())

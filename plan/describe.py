@@ -11,12 +11,15 @@ from common import host
 from common.formatting import count, duration, gb
 from configure.settings import Settings
 from layers import fla
+from layers.architecture import Model
 from layers.unit import count_parameters
+from model import GPT
 from plan import pauses, speed
 from plan.disk import Disk
 from plan.fit import fit, most_tokens
 from plan.memory import DeviceMemory, HostMemory, Plan
 from plan.work import Work
+from zoo import forks
 
 _SAVING_SPEED = 2e9  # bytes a second
 _DISK_SPEED = 5e9  # bytes a second, of one NVMe drive
@@ -38,6 +41,7 @@ def describe(settings: Settings, plan: Plan, disk: Disk, length: RunLength | Non
         "model": _model(settings, plan),
         "host": _memory(plan.host, plan.machine.host_free),
         "device": _memory(plan.device, plan.machine.device_free),
+        "block": _block(plan.work.model),
         **plan.work.model.plan_rows(plan.work.block_size),
         "delta": _delta_rule(plan.work),
         "frozen": _frozen(plan),
@@ -68,6 +72,13 @@ def _model(settings: Settings, plan: Plan) -> str:
         trained = count(count_parameters(work.units, trained_only=True))
         text += f"; {trained}{' in adapters' if work.lora else ''} train, and the rest are frozen"
     return text
+
+
+def _block(model: Model) -> str:
+    if not isinstance(model, GPT):
+        return "transformers' own, which no edit to model.py reaches"
+    replaced = ", ".join(forks.replaced_methods(model))
+    return f"model.py's, but {type(model).__name__} has its own {replaced}" if replaced else "model.py's"
 
 
 def _memory(memory: HostMemory | DeviceMemory, free: int | None) -> str:

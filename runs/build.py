@@ -36,6 +36,9 @@ def open_engine(plan: Plan, threads: int | None = None) -> Iterator[Engine]:
     kernels.dynamic_shapes = work.variable_length
     runner = Runner(work.compile, work.variable_length)
 
+    trained = {unit.prefix + name: shape for unit in work.units for name, shape in unit.trained.items() if work.trains}
+    for name, shape in trained.items():
+        cpu_adam.checked_rule_for(name, shape, cpu_adam.AdamW(1e-3, weight_decay=0.1))
     work.model.verify(work.block_size)
     if work.on_gpu:
         selfcheck.run(plan, device, runner)
@@ -46,7 +49,6 @@ def open_engine(plan: Plan, threads: int | None = None) -> Iterator[Engine]:
             scratch = Scratch(Path(work.state_dir).expanduser(), plan.sizes.optimizer_on_disk // ranks.local_size)
             stack.callback(scratch.close)
         if work.trains and not cpu_adam.kernel() and (scratch or ranks.size > 1):
-            trained = {unit.prefix + name: shape for unit in work.units for name, shape in unit.trained.items()}
             cpu_adam.check_elementwise(trained)
         stack.callback(device.close)
         states = state.allocate(work.units, device, work.trains, scratch, plan.sizes.on_disk)
@@ -57,11 +59,11 @@ def open_engine(plan: Plan, threads: int | None = None) -> Iterator[Engine]:
 
 
 def fill_weights(engine: Engine, folder: Folder | None, seed: int = 0, optimizer: bool = False) -> Loaded | None:
-    """Loads the folder's weights. Without a folder they start at random, and so do new adapters."""
+    """Loads the folder's weights. Without a folder they start at random, and so do new adapters and a fork's own."""
     if not folder:
         state.initialise(engine.states, seed)
         return None
     loaded = load(folder, engine.states, engine.device.ranks, optimizer)
-    new = {name: s for name, s in engine.states.items() if s.train and s.unit.full_shapes.keys() - loaded.stored.keys()}
+    new = {name: s for name, s in engine.states.items() if s.unit.full_shapes.keys() - loaded.stored.keys()}
     state.initialise(new, seed, loaded.stored)
     return loaded

@@ -53,7 +53,8 @@ class Log:
         self._replace(self._file.read())
 
     def write(self, row: dict[str, Any]) -> None:
-        line = json.dumps(json.loads(json.dumps(row, default=float), parse_constant=lambda _: None))  # NaN is no JSON
+        line = json.dumps(row, default=lambda array: array.tolist())
+        line = json.dumps(json.loads(line, parse_constant=lambda _: None))  # NaN is no JSON
         data = line.encode() + b"\n"
         end = self._file.seek(0, os.SEEK_END)
         if self._file.write(data) != len(data):

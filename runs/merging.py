@@ -52,11 +52,11 @@ def write(source: Source, out: OutDir, ranks: Ranks) -> None:
                     }
                 else:
                     result[piece] = merge.Merged(
-                        base[full_name].path, dtype, shape, stored, full_name, i * math.prod(shape)
+                        stored[full_name].path, dtype, shape, stored, full_name, i * math.prod(shape)
                     )
     result |= save_as.carried
 
-    files = side_files.for_a_model(source, None)
+    files = side_files.marked_for_a_fork(side_files.for_a_model(source, None), source.work.model, {})
     if packed.keys() - decoded:
         pieces = [piece for name in decoded for piece in save_as.names.in_files.get(name, [name])]
         pieces += [name for name in save_as.carried if name.endswith(".weight") and len(result[name].shape) == 2]

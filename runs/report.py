@@ -7,6 +7,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from numbers import Real
 from typing import Any
 
 from tqdm import tqdm
@@ -163,13 +164,13 @@ class Report:
         yield
         self._step_ended += time.perf_counter() - started
 
-    def evaluation(self, val_loss: float, **more: float) -> None:
+    def evaluation(self, val_loss: float, **more: Any) -> None:
         run = self._run
         of_what = {}
         if run.settings.eval_only and run.out.has_a_run():
             of_what = {"init_from": run.settings.init_from, "dataset": run.settings.dataset}
         self.record(iter=run.progress.iter, val_loss=val_loss, **more, **of_what)
-        others = "".join(f", {name} {value:.4f}" for name, value in more.items())
+        others = "".join(f", {name} {value:.4f}" for name, value in more.items() if isinstance(value, Real))
         say(f"step {run.progress.iter}: validation loss {val_loss:.4f}{others}")
 
     def step(self, flops: float, **row: Any) -> None:
@@ -189,7 +190,9 @@ class Report:
         left = tqdm.format_interval((settings.max_iters - row["iter"]) * seconds / len(self._recent))
         speed = f"{tokens / seconds:,.0f} tokens/s, {flops / seconds / 1e12:.3g} TFLOP/s"
         text = f"loss {row['loss']:.4f}, {speed}, {left} left"
-        text += "".join(f", {name} {value:.3g}" for name, value in self._run.engine.figures.items())
+        text += "".join(
+            f", {name} {value:.3g}" for name, value in self._run.engine.figures.items() if isinstance(value, Real)
+        )
         self._bar.set_description_str(text, refresh=False)
         self._bar.update()
         if self._bar.disable and (row["iter"] % settings.log_interval == 0 or self._steps == 1):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from torch import Tensor
 from checkpoint.outdir import OutDir, Progress
 from checkpoint.save import SaveAs
 from common import hub
+from common.errors import Refusal
 from configure.settings import Settings
+from data import tokenizer
 from data.loader import Sequences, Split
 from engine.batch import Batch
 from engine.losses import StepObjective
@@ -21,10 +23,13 @@ from engine.ranks import Ranks
 from layers import heads
 from layers.objectives import OBJECTIVES, Tokens
 from layers.unit import Unit
+from model import IGNORE
 from plan.machine import Machine
 from plan.work import Work
+from runs import side_files
 from runs.datasets import Data
 from stream import Engine
+from zoo.configs import Config
 
 
 @dataclass
@@ -40,6 +45,7 @@ class Run:
     files: hub.Files  # what a checkpoint holds beside its tensors
     record: dict[str, Any]  # what a checkpoint says about the run
     save_as: SaveAs
+    config: Config  # of the model that it began with
     branches: bool = False  # that checkpoint is another run's
     earlier_settings: Settings | None = None  # that checkpoint's
 
@@ -56,6 +62,11 @@ class Run:
     def finished(self) -> bool:
         return self.progress.iter >= self.settings.max_iters
 
+    @cached_property
+    def files_to_save(self) -> hub.Files:
+        """This waits until the first save, as it may take seconds."""
+        return side_files.marked_for_a_fork(self.files, self.work.model, self.config)
+
     def validation(self) -> dict[str, float]:
         """Returns an evaluation's figures for the log."""
         assert self.data and self.data.val
@@ -66,27 +77,53 @@ class Run:
         """Evaluates the same examples each time."""
         return self.evaluate(val, *validation_examples(self.settings, val))
 
-    def evaluate(self, data: Split, first: int, n: int, seed: int) -> dict[str, float]:
+    def evaluate(self, data: Split, first: int, n: int, seed: int) -> dict[str, Any]:
         """Goes by the objective, or by cross-entropy if that needs pairs and the data has none. There is no dropout."""
         work = self.work.without_dropout()
-        engine, ranks = self.engine, self.machine.ranks
         at_once = self.settings.examples * min(2, work.model.n_layer)  # a pass saves no inputs, so it has room for more
-        function = OBJECTIVES[self.settings.objective].function if data.pairs == work.pairs else None
+        has_function = OBJECTIVES[self.settings.objective].function and data.pairs == work.pairs
         seen = Sequences([])
-        total = 0.0
+        total, targets = 0.0, 0
         losses = []
         for sequences in in_passes(data, first, n, seed, at_once):
-            batches = micro_batches(work, ranks, data, sequences)
-            if function:
-                values = engine.token_values(batches, [*work.units[:-1], _token_losses(work)])
-                losses += by_sequence(ranks, sequences, batches, values)
+            if has_function:
+                losses += self._token_losses(data, sequences)
+                seen.items.extend(sequences.items)
             else:
-                total += engine.loss(batches, work.units if work.distillation else work.model.units(work.options))
-            seen.items.extend(sequences.items)
-        if not function:
-            return {"loss": total / seen.targets}
+                batches = micro_batches(work, self.machine.ranks, data, sequences)
+                total += self.engine.loss(batches, work.units if work.distillation else work.model.units(work.options))
+                targets += sequences.targets
+        if not has_function:
+            return {"loss": total / targets}
         loss, figures = _objective(self.settings, Tokens(_table(losses), *_trained_and_reference(data, seen)))
-        return {name: float(value) for name, value in ({"loss": loss} | figures).items()}
+        return {name: value.tolist() for name, value in ({"loss": loss} | figures).items()}
+
+    def continuation_losses(self, texts: list[tuple[str, str]]) -> list[float]:
+        """Returns the summed cross-entropy of each (prompt, continuation)'s continuation, for a fork's own figures."""
+        items = []
+        for prompt, continuation in texts:
+            start = self._tokenizer.encode(prompt)
+            ids = np.array(start + self._tokenizer.encode(continuation, add_special_tokens=False))
+            if not start or len(ids) > self.settings.block_size + 1:
+                raise Refusal(f"the prompt {prompt[:40]!r} is empty, or with its continuation longer than block_size")
+            items.append((ids[:-1], np.where(np.arange(1, len(ids)) < len(start), IGNORE, ids[1:])))
+        at_once = self.work.sequences
+        passes = (Sequences(items[i : i + at_once]) for i in range(0, len(items), at_once))
+        return [float(losses.sum()) for sequences in passes for losses in self._token_losses(None, sequences)]
+
+    @cached_property
+    def _tokenizer(self) -> tokenizer.Tokenizer:
+        return tokenizer.load(self.files)
+
+    def _token_losses(self, data: Split | None, sequences: Sequences) -> list[np.ndarray]:
+        work, ranks = self.work.without_dropout(), self.machine.ranks
+        batches = (
+            micro_batches(work, ranks, data, sequences)
+            if data
+            else sequences.batches(work.batching, ranks.rank, ranks.size)
+        )
+        values = self.engine.token_values(batches, [*work.units[:-1], _token_losses(work)])
+        return by_sequence(ranks, sequences, batches, values)
 
 
 def micro_batches(work: Work, ranks: Ranks, data: Split, sequences: Sequences) -> list[Batch]:

@@ -140,7 +140,7 @@ class Saver:
 
     def _save_if_healthy(self, ending: bool) -> None:
         run = self._run
-        save = partial(run.out.save, run.engine.states, run.progress, run.files, run.save_as)
+        save = partial(run.out.save, run.engine.states, run.progress, run.files_to_save, run.save_as)
         self._report.sync()
         run.engine.drain()
         if not self._is_healthy(ending):

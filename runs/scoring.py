@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,16 +23,17 @@ from tqdm import tqdm
 
 from checkpoint import adapter, fill, load, tensors
 from checkpoint.folder import REFERENCE, Folder, open_folder
-from checkpoint.outdir import Progress
+from checkpoint.outdir import Progress, manifest_of
 from common import fingerprint, host, hub
 from common.errors import Refusal, say
 from common.formatting import duration, gb
 from configure.settings import Settings
 from data import tokenizer
 from data.loader import Sequences, Split
-from data.scores import Scores
+from data.scores import Scores, descriptions
 from layers import heads
 from layers.objectives import OBJECTIVES
+from model import GPT
 from plan import speed
 from plan.describe import RunLength
 from plan.fit import fit
@@ -44,6 +45,7 @@ from runs.health import YARDSTICKS
 from runs.length import examples_in_step
 from runs.run import by_sequence, in_passes, micro_batches, validation_examples
 from runs.source import Source
+from zoo import families, mathematics, stock
 
 _PASS_ON_GPU, _PASS_ON_CPU = 1 << 18, 1 << 13  # tokens: enough to hide a large MoE's uploads, and little to lose
 _CHECKED_FIRST = 1 << 28  # bytes of scores that are checked before training; later ones are checked as they are read
@@ -55,6 +57,8 @@ def with_scorer(source: Source, reading: contextlib.ExitStack) -> Source:
     if not (settings.teacher or OBJECTIVES[settings.objective].reference):
         return source
     scorer = _recorded_scorer(source) or _new_scorer(source, reading)
+    if not settings.teacher and (source.has_new_mathematics or "mathematics" in scorer):  # a reference is this model
+        scorer = scorer | {"mathematics": mathematics.fingerprint(work.model)}
     if work.distillation:
         shared = scorer["shared"]
         work = replace(work, distillation=heads.Distillation(shared, min(settings.teacher_top_k, shared)))
@@ -86,6 +90,7 @@ def _new_scorer(source: Source, reading: contextlib.ExitStack) -> dict[str, Any]
         )
     folder = open_folder(settings.teacher, reading=reading) if settings.teacher else source.folder
     scorer: dict[str, Any] = {"dtype": settings.dtype, "shared": student.vocab_size}
+    scorer["mathematics"] = mathematics.fingerprint(folder.model if folder else student)
     # A reference is loaded just as the student is, and adapters and freezing change how that rounds.
     scorer["loaded"] = None if settings.teacher else [bool(source.work.lora), settings.freeze]
     if not folder or (settings.random_init and not settings.teacher):
@@ -120,10 +125,24 @@ def _fingerprint_of_every_tensor(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
+def _is_misread(teacher: Folder) -> bool:
+    """A published teacher must be the stock model. An older checkpoint has no fingerprint, and is taken as it is."""
+    model = teacher.model
+    if then := teacher.recorded_mathematics:
+        return bool(mathematics.difference(then, mathematics.fingerprint(model)))
+    is_published = isinstance(model, GPT) and not manifest_of(teacher.path)
+    return is_published and not stock.computes(families.text_of(teacher.config), cast(GPT, model))
+
+
 def check_teacher(source: Source, data: Data) -> None:
-    teacher = find(source) if source.settings.teacher and not source.checkpoint else None
+    teacher = find(source) if source.settings.teacher else None
     if not teacher:
         return
+    if _is_misread(teacher):
+        raise Refusal(
+            f"an edit to the model's code would change what the teacher {source.settings.teacher} computes. Put the "
+            "edit behind a field of GPT whose default is the stock model, and set that field for the student"
+        )
     student = source.folder.files if source.folder and tokenizer.present(source.folder.files) else data.tokenizer
     both_have_one = tokenizer.present(student) and tokenizer.present(teacher.files)
     fault = tokenizer.misread_token(data.special_tokens(student), teacher.files, may_be_new=False)
@@ -145,8 +164,8 @@ def find(source: Source, reading: contextlib.ExitStack | None = None) -> Folder 
     for name in (*map(str, moved), scorer["name"]):
         with contextlib.suppress(Refusal):
             folder = open_folder(name, scorer["commit"], reading)
-            if _identity(folder) == scorer["model"]:
-                return folder
+            if _identity(folder) == scorer["model"]:  # a reference has the run's own fields
+                return folder if source.settings.teacher else replace(folder, model=source.work.without_dropout().model)
     return None
 
 
@@ -166,11 +185,15 @@ def _gone(source: Source) -> Refusal:
 def _plan(source: Source, folder: Folder | None, machine: Machine) -> tuple[Plan, int]:
     """Returns the plan for a pass, and how many training steps' data that takes at a time."""
     work = replace(source.work.without_dropout(), trains=False, dtype=getattr(torch, source.scorer["dtype"]))
-    if folder:
-        work = replace(work, model=folder.model)
     if folder and source.settings.teacher:
         packed = folder.packings(guess=source.settings.dry_run)
-        work = replace(work, lora=folder.adapter.config if folder.adapter else None, frozen=frozenset(), packed=packed)
+        work = replace(
+            work,
+            model=folder.model,
+            lora=folder.adapter.config if folder.adapter else None,
+            frozen=frozenset(),
+            packed=packed,
+        )
     steps = max(1, (_PASS_ON_GPU if work.on_gpu else _PASS_ON_CPU) // work.typical_tokens)
     while True:
         step_tokens = work.step_tokens and steps * work.step_tokens
@@ -224,8 +247,14 @@ def score(source: Source, machine: Machine, data: Data, progress: Progress, heal
     scorer, width = source.scorer, _width(source)
     vals = [split for split in (data.val, *data.more_val.values()) if split and split.pairs == source.work.pairs]
     splits = [data.train, *vals] if data.train else vals
-    about = {key: scorer[key] for key in ("model", "weights", "dtype", "shared", "loaded") if key in scorer}
-    scores = Scores(data.folder, about | {"width": width, "data": splits[0].fingerprint()}, width)
+    about: dict[str, Any] = {
+        key: scorer[key] for key in ("model", "weights", "dtype", "shared", "loaded") if key in scorer
+    }
+    about |= {"width": width, "data": splits[0].fingerprint()}
+    if now := scorer.get("mathematics"):  # the folder's name is a hash, so a fingerprint must keep its very digits
+        stored = (other.get("mathematics", []) for other in descriptions(data.folder))
+        about["mathematics"] = next((then for then in stored if not mathematics.difference(then, now)), now)
+    scores = Scores(data.folder, about, width)
     visits = partial(_visits, source.settings, data.train, vals, progress, health)
 
     def unscored() -> Iterator[Sequences]:
@@ -290,7 +319,7 @@ def _run_passes(
         at_once = min(ranks.agree(at_once))
         work = plan.work
         engine = stack.enter_context(open_engine(plan, source.settings.threads))
-        fill_weights(engine, folder, scorer.get("seed", 0))
+        fill_weights(engine, folder, scorer.get("seed", source.settings.seed))
         *body, head = work.model.units(work.options)
         if work.distillation:
             head = heads.teacher(head, work.model, work.distillation)

@@ -1,14 +1,19 @@
 """The small files that a run's checkpoints hold beside their tensors, and the names that those tensors get."""
 
+import json
+
 from checkpoint import adapter
-from checkpoint.folder import PROCESSOR_FILES, REFERENCE
+from checkpoint.folder import MATHEMATICS, PROCESSOR_FILES, REFERENCE
 from checkpoint.load import Loaded
 from checkpoint.save import SaveAs
 from common import hub
 from data import store, tokenizer
+from layers.architecture import Model
+from model import GPT
 from runs.datasets import Data
 from runs.source import Source
-from zoo import families, forks
+from zoo import families, forks, mathematics, stock
+from zoo.configs import Config
 
 
 def for_checkpoints(source: Source, data: Data | None, loaded: Loaded | None) -> tuple[hub.Files, SaveAs]:
@@ -52,4 +57,16 @@ def for_a_model(source: Source, data: Data | None) -> hub.Files:
     files = files | {name: models_files[name] for name in PROCESSOR_FILES if name in models_files}
     if "chat_template.json" in files and "chat_template.jinja" in files:  # a processor would prefer the first
         files["chat_template.json"] = hub.to_json({"chat_template": files["chat_template.jinja"].decode()})
+    if units := mathematics.fingerprint(source.work.model):
+        files = files | {MATHEMATICS: hub.to_json({"units": units})}
     return files | {"config.json": hub.to_json(config), "generation_config.json": hub.to_json(generation)}
+
+
+def marked_for_a_fork(files: hub.Files, model: Model, base_config: Config) -> hub.Files:
+    """Unless the stock model computes the same, this keeps transformers and peft from opening the checkpoint."""
+    config = json.loads(files["config.json"]) if "config.json" in files else base_config
+    if not isinstance(model, GPT) or stock.computes(families.text_of(config), model):
+        return files
+    if adapter.CONFIG in files:
+        return files | {adapter.CONFIG: hub.to_json(adapter.marked(json.loads(files[adapter.CONFIG])))}
+    return files | {"config.json": hub.to_json(forks.marked(config))}

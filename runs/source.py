@@ -31,6 +31,7 @@ class Source:
     folder: Folder | None  # None for a run from scratch
     checkpoint: Folder | None  # the same folder, if it is resumed
     branches: bool = False  # that checkpoint is another run's
+    has_new_mathematics: bool = False  # the folder was saved with other mathematics, and the user has allowed that
     scorer: dict[str, Any] = field(default_factory=dict)  # describes the objective's reference or teacher, if any
 
     @property
@@ -38,7 +39,13 @@ class Source:
         """Whether the command does nothing but merge an adapter, for which no model needs to be in memory."""
         settings = self.settings
         is_plain = not (settings.trains or settings.eval_only or settings.freeze or self.asks_for_an_evaluation)
-        return bool(self.weights and self.weights.adapter and settings.save and is_plain)
+        return bool(self.weights and self.weights.adapter and settings.save and is_plain and not self.new_tensors)
+
+    @property
+    def new_tensors(self) -> frozenset[str]:
+        """A fork's tensors that no file has."""
+        folder = self.weights
+        return folder.new_tensors.difference(folder.adapter.stored if folder.adapter else ()) if folder else frozenset()
 
     @property
     def asks_for_an_evaluation(self) -> bool:
@@ -94,13 +101,20 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
         model = new_model(settings, loader.describe(settings.dataset).vocab_size)
 
     forks.check_fields(model)
+    forks.check_used(model, forks.chosen(settings))
+    is_new = False
+    if folder:
+        # A new run may take any weights into its own mathematics, but an adapter's merge must give what was trained.
+        is_as_it_was = newest or settings.branch_from or settings.eval_only or (folder.adapter and not settings.lora)
+        is_new = folder.check_mathematics(allowed=settings.allow_new_mathematics or not is_as_it_was)
+        folder = replace(folder, model=model)
     if folder and not settings.eval_only:
         families.check_trainable(folder.config, folder.name, settings.block_size)
     if loader.find(settings.dataset) or (settings.dataset == "stdlib" and not settings.dry_run):
         check_pairs(settings, settings.dataset)
     work = _choose_trainable(settings, with_regularisers(model, settings), folder).under(settings)
     branches = bool(settings.branch_from and not newest)
-    return Source(settings, given, chosen, work, folder, folder if newest or branches else None, branches)
+    return Source(settings, given, chosen, work, folder, folder if newest or branches else None, branches, is_new)
 
 
 def check_pairs(settings: Settings, name: str) -> None:
@@ -120,6 +134,8 @@ def _choose_trainable(settings: Settings, model: Model, folder: Folder | None) -
     lora = settings.lora
     frozen = _frozen(listed(settings.freeze), model.units(), folder.names if folder else TensorNames())
     saved = _saved(listed(settings.lora_modules_to_save), model)
+    if folder and not settings.random_init and (lora or folder.adapter):  # a fork's new tensors train beside adapters
+        saved = tuple(sorted({*saved, *folder.new_tensors}))
     if folder and folder.adapter and (lora or settings.eval_only):
         _check_continues(settings, folder.adapter, folder.name, frozen)
         lora = folder.adapter.config

@@ -5,6 +5,7 @@ and the data, where a dry run ends. The lock on out_dir, any scores, and the eng
 """
 
 import contextlib
+import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
@@ -97,6 +98,8 @@ def _decide(settings: Settings, given: dict[str, Any], ranks: Ranks, reading: co
     elif datasets.needs_data(source) and (missing := datasets.how_to_get_data(source)):
         say(missing)
 
+    if new := sorted({re.sub(r"\.\d+\.", ".*.", name) for name in source.new_tensors}):
+        say(f"{settings.init_from} lacks these tensors, which start from init: {', '.join(new)}")
     if source.weights and source.weights.state and not source.checkpoint and data and settings.trains:
         say(f"Adam and the data start anew; --branch_from={settings.init_from}, in place of init_from, continues both")
     advice.warn_of_no_effect(settings, given)
@@ -174,8 +177,9 @@ def _start(source: Source, plan: Plan, data: Data | None, out: OutDir, stack: co
     files, save_as = side_files.for_checkpoints(source, data, loaded)
     if saving and folder and source.work.lora:
         ranks.together(lambda: _hold(folder.base.path, progress, out), everyone=False)
+    config = folder.config if folder else {}
     resumed = Path(checkpoint.name) if checkpoint else None
-    run = Run(settings, plan.work, plan.machine, engine, data, out, progress, resumed, files, record, save_as)
+    run = Run(settings, plan.work, plan.machine, engine, data, out, progress, resumed, files, record, save_as, config)
     run.branches = source.branches
     if checkpoint and data and data.train and not settings.eval_only:
         run.earlier_settings = resume.earlier_settings(checkpoint, data.train, progress)

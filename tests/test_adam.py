@@ -188,8 +188,8 @@ def test_on_aarch64_the_kernel_is_vectorised_and_gives_the_same_bits():
         float f[4][{n}]; int16_t h[3][{n}];
         int main() {{
             fread(f, 1, sizeof f, stdin), fread(h, 1, sizeof h, stdin);
-            adamw_step(f[0], 0, f[1], f[2], f[3], {n}, 1000, 3, 2, 0.5, {", ".join(map(str, rule))});
-            adamw_step(h[0], h[1], h[2], f[2], f[3], {n}, 1000, 4, 2, 0.5, {", ".join(map(str, rule))});
+            adamw_step(f[0], 0, f[1], f[2], f[3], {n}, 3, 2, 0.5, {", ".join(map(str, rule))});
+            adamw_step(h[0], h[1], h[2], f[2], f[3], {n}, 4, 2, 0.5, {", ".join(map(str, rule))});
             fwrite(f, 1, sizeof f, stdout), fwrite(h, 1, sizeof h, stdout);
         }}""")
     build = ["aarch64-linux-gnu-g++", *cpu_adam._FLAGS, "-static", "-fopt-info-vec-optimized", "main.cpp", "-o", "main"]
@@ -203,7 +203,7 @@ def test_on_aarch64_the_kernel_is_vectorised_and_gives_the_same_bits():
         ["qemu-aarch64", "main"], input=f.numpy().tobytes() + h.numpy().tobytes(), capture_output=True
     )
     for step, planes in ((3, (f[0], None, *f[1:])), (4, (*h, *f[2:]))):
-        cpu_adam.kernel()(*(t if t is None else t.data_ptr() for t in planes), n, 1000, step, 2, 0.5, *rule)
+        cpu_adam.kernel()(*(t if t is None else t.data_ptr() for t in planes), n, step, 2, 0.5, *rule)
     assert theirs.stdout == f.numpy().tobytes() + h.numpy().tobytes()
 
 

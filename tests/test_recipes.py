@@ -19,7 +19,20 @@ from engine import runner
 from engine.batch import Batching
 
 DIFFS = re.findall(r"```diff\n--- (\S+)\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.DOTALL)
-SETTING, FIGURE, GEMMA, BUILDING_GEMMA, VALUE_RESIDUALS, MUON, Z_LOSS, AUXILIARY, *FAMILY = DIFFS
+(
+    SETTING,
+    GATE,
+    GATES_RATE,
+    ACCURACY,
+    FIGURE,
+    GEMMA,
+    BUILDING_GEMMA,
+    VALUE_RESIDUALS,
+    MUON,
+    Z_LOSS,
+    AUXILIARY,
+    *FAMILY,
+) = DIFFS
 
 
 def fork(*diffs):
@@ -62,6 +75,7 @@ def test_a_recipe_equals_autograd_in_every_way_and_resumes_exactly(diffs, gradie
     Path("fork/all.py").write_text(script)
     assert f"{gradients} gradients agree with autograd when kept, recomputed and tiled" in in_fork("all.py")
     assert log() == log("whole") != run(tokens, "plain", n_layer=3) and tensor_files("out") == tensor_files("whole")
+    assert ("Nanomega" in Path("out/latest/config.json").read_text()) == (MUON not in diffs)
     if GEMMA in diffs:
         with pytest.raises(Refusal, match="a fork whose model is the class Gemma"):
             run(tokens, "other", init_from="out/latest")
@@ -77,6 +91,8 @@ def test_a_new_setting_survives_resuming_and_sampling_and_a_figure_takes_a_line(
     last = log()[-2]
     assert math.hypot(*last["grad_norms"].values()) == pytest.approx(last["grad_norm"]) and len(last["grad_norms"]) == 4
     assert len(set(in_fork("sample.py", "--tokenizer=bytes", "--temperature=0.01", "--top_k=0"))) > 60
+    with pytest.raises(ValueError, match="nanomega_llama"):
+        transformers.AutoModelForCausalLM.from_pretrained("out/latest")
     assert "logit_cap=0.001" in finish(start(Path("fork/train.py").absolute(), *usual))[2]
     with pytest.raises(Refusal, match="a fork whose model has the field logit_cap"):
         run(tokens)
@@ -89,6 +105,7 @@ def test_an_auxiliary_loss_from_a_block(tokens):
     in_fork("train.py", *flags(**SMALL, dataset=tokens))
     run(tokens, "plain")
     assert log(key="stream_size")[0] > 0 and log(key="loss")[0] == log("plain", "loss")[0]
+    assert sum(log(key="stream_sizes")[0]) / 2 == pytest.approx(log(key="stream_size")[0])
     assert log(key="grad_norm")[0] != pytest.approx(log("plain", "grad_norm")[0], rel=1e-4)
 
 
@@ -142,6 +159,7 @@ def test_an_extra_loss_term(tokens):
     in_fork("train.py", *flags(**SMALL, dataset=tokens))
     run(tokens, "plain")
     assert log(key="loss")[0] - log("plain", "loss")[0] == pytest.approx(1e-4 * 5.545**2, rel=0.02)  # ln 256
+    assert type(transformers.AutoModelForCausalLM.from_pretrained("out/latest")).__name__ == "LlamaForCausalLM"
 
 
 def test_gradcheck_fails_when_recompute_draws_other_random_numbers(monkeypatch):

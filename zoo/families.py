@@ -12,7 +12,7 @@ from common.errors import Refusal, warn
 from layers import quantised
 from layers.architecture import Model
 from model import GPT
-from zoo import configs, forks, gpt_oss, mistral3, names, qwen3_5, qwen3_moe
+from zoo import configs, forks, gpt_oss, mistral3, names, qwen3_5, qwen3_moe, stock
 from zoo.bridge import model as bridge
 from zoo.configs import ATTENTION, LLAMA3, SIZES, Config
 from zoo.names import TensorNames
@@ -97,13 +97,13 @@ _WRAPPERS = {  # models that also see: their class in transformers, and the fami
 }
 
 
-def _is_hand_written(config: Config) -> bool:
+def is_hand_written(config: Config) -> bool:
     return config.get("model_type") in FAMILIES | _WRAPPERS
 
 
 def family_of(config: Config) -> Family:
     """A model from scratch has no config yet, and is written as a dense family."""
-    if config and not _is_hand_written(config):
+    if config and not is_hand_written(config):
         return _BRIDGE
     kind = text_of(config).get("model_type", "llama")
     if kind not in FAMILIES:
@@ -117,7 +117,7 @@ def read_config(config: Config, name: object, stored: Collection[str] = ()) -> M
         text = text_of(config)
         if text.get("quantization_config"):
             quantised.check_config(text["quantization_config"])
-        if not _is_hand_written(config):
+        if not is_hand_written(config):
             return bridge.read(config)
         family = family_of(config)
         _check_architectures(config, family)
@@ -125,10 +125,14 @@ def read_config(config: Config, name: object, stored: Collection[str] = ()) -> M
             said = config.get("tie_word_embeddings", True) or config.get("text_config", {}).get("tie_word_embeddings")
             text["tie_word_embeddings"] = said and not any(tensor.endswith("lm_head.weight") for tensor in stored)
         return forks.restore(family.read(text), config.get(forks.KEY, {}))
-    except (Refusal, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+    except Refusal as error:
         raise Refusal(f"{name}: {error}") from None
     except KeyError as error:
         raise Refusal(f"{name} lacks {error}") from None
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        if stock.is_a_sound_config(config):  # then the mistake is in the reader
+            raise
+        raise Refusal(f"{name}: {error}") from None
 
 
 def _check_architectures(config: Config, family: Family) -> None:
@@ -141,7 +145,7 @@ def _check_architectures(config: Config, family: Family) -> None:
 
 def text_of(config: Config) -> Config:
     """Returns the text model's config: the one inside a model that also sees, or else `config` itself."""
-    if not _is_hand_written(config):
+    if not is_hand_written(config):
         return (config.get("text_config") or {}) | config
     if config["model_type"] not in _WRAPPERS:
         return config
@@ -158,7 +162,7 @@ def context_of(config: Config) -> int | None:
 
 def text_only(config: Config, model: Model, name: str) -> tuple[Config, Model]:
     """Leaves any vision tower out of a config and its model."""
-    if _is_hand_written(config):
+    if is_hand_written(config):
         return text_of(config) | {"tie_word_embeddings": model.tie_embeddings}, model
     if config.get("text_config"):
         config = config["text_config"] | {key: config[key] for key in config.keys() & {"quantization_config"}}
@@ -167,12 +171,12 @@ def text_only(config: Config, model: Model, name: str) -> tuple[Config, Model]:
 
 def text_modules(config: Config) -> str:
     """Returns what the names of the text model's modules begin with in transformers, whatever the files have."""
-    return "model.language_model." if "text_config" in config and _is_hand_written(config) else "model."
+    return "model.language_model." if "text_config" in config and is_hand_written(config) else "model."
 
 
 def check_trainable(config: Config, name: object, block_size: int) -> None:
     """Refuses what is not implemented, and matters only to training or to long sequences."""
-    config = text_of(config) if _is_hand_written(config) else {}
+    config = text_of(config) if is_hand_written(config) else {}
     if "attn_factor" in configs.rope_of(config):
         warn(f"{name}/config.json: attn_factor is ignored, as transformers ignores it; attention_factor is not")
     if chunks := config.get("dual_chunk_attention_config"):

@@ -1,23 +1,28 @@
 """A field that a fork adds to model.GPT needs no further code: it becomes a setting, and checkpoints keep it.
 
-A checkpoint names a subclass too. That is looked for among the classes that exist, and is never imported.
+A checkpoint names a subclass too. That is looked for among the classes that exist, and is never imported. Where a
+fork's mathematics is not the stock model's, its checkpoints are marked so that no other program takes them for that.
 """
 
 import inspect
+import re
+import sys
 from dataclasses import MISSING, fields
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from common.errors import Refusal
 from common.options import option
 from layers.architecture import Model
 from model import GPT
-from zoo.configs import SIZES
+from zoo.configs import SIZES, Config
 
 KEY = "nanomega"  # in config.json
 REGULARISERS = ("dropout", "router_loss", "balance_each_layer")  # these come from the settings, and are not saved
 _STOCK = (*SIZES, *REGULARISERS, "tie_embeddings", "qk_norm", "biases", "norm_eps", "pad_id", "windows")
 ADDED = [field for field in fields(GPT) if field.name not in (*_STOCK, "rope_theta", "rope_type", "rope_scaling")]
 _ADDED_NAMES = [field.name for field in ADDED]
+_MARK = "nanomega"
 _CLASS = "class"  # under KEY, where no field can have that name
 _also_settings: set[str] = set()  # added fields whose name a setting has already
 
@@ -51,6 +56,44 @@ def check_fields(model: Model) -> None:
         raise Refusal(f"the model's field {taken[0]} has the name of {owners[taken[0]]}; rename it")
     if preset := [name for name in ("dropout", "router_loss") if getattr(model, name, 0)]:
         raise Refusal(f"the model sets {preset[0]}, which belongs to the run and comes from its settings")
+
+
+def check_used(model: Model, values: dict[str, Any]) -> None:
+    """A field that is set must be read somewhere, and not only in a method that this model's class replaces."""
+    if not values:
+        return
+    project = Path(inspect.getfile(GPT)).parent
+    files = {Path(file) for module in list(sys.modules.values()) if (file := vars(module).get("__file__"))}
+    code = "".join(file.read_text("utf-8") for file in files if _is_ours(file, project))
+    for name in replaced_methods(model):
+        override = inspect.getsource(getattr(type(model), name))
+        if f".{name}(" not in override:  # it does not call the method that it replaces
+            code = code.replace(inspect.getsource(getattr(GPT, name)), "")
+    for name in values:
+        if not re.search(rf"""[."']{name}\b""", code):
+            raise Refusal(f"{name} would have no effect, as no code that {type(model).__name__} runs reads it")
+
+
+def _is_ours(file: Path, project: Path) -> bool:
+    return file.suffix == ".py" and project in file.parents[:2] and file.parent.name != "tests"
+
+
+def replaced_methods(model: Model) -> list[str]:
+    methods = [name for name, value in vars(GPT).items() if inspect.isfunction(value) and not name.startswith("_")]
+    return [name for name in methods if getattr(type(model), name) is not getattr(GPT, name)]
+
+
+def marked(config: Config) -> Config:
+    names = [_MARK.title() + name for name in config.get("architectures") or ["ForCausalLM"]]
+    return config | {"model_type": f"{_MARK}_{config['model_type']}", "architectures": names}
+
+
+def unmarked(config: Config) -> Config:
+    if not str(config.get("model_type")).startswith(f"{_MARK}_"):
+        return config
+    names = [name.removeprefix(_MARK.title()) for name in config.get("architectures", ())]
+    names = [] if names == ["ForCausalLM"] else names
+    return config | {"model_type": config["model_type"].removeprefix(f"{_MARK}_"), "architectures": names}
 
 
 def differences(model: Model, stock: Model) -> dict[str, Any]:

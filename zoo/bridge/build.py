@@ -38,7 +38,7 @@ def refusing(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_fla() -> Iterator[None]:
+def without_fla() -> Iterator[None]:
     """A layer that finds fla-core as it is imported calls its kernels, which can be neither measured nor checked."""
     imported = sys.modules.pop("fla", None)
     sys.modules["fla"] = None  # type: ignore[assignment]
@@ -49,7 +49,7 @@ def _without_fla() -> Iterator[None]:
         sys.modules.update({"fla": imported} if imported else {})
 
 
-@_without_fla()
+@without_fla()
 def builders(text: str) -> tuple[Callable[[], Any], Callable[[], Any]]:
     """Takes a config's JSON, and returns functions that build the whole model and its text model."""
     kind = json.loads(text).get("model_type")

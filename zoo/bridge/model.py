@@ -67,8 +67,8 @@ class Bridged(Model):
         config = self.decoder.text_config
         check = Check(self, max_length)
         facts = [
-            f"transformers' own layers, as {config['model_type']} is no hand-written family",
-            f"they are checked first on {check.length:,} tokens, in {gb(check.host_bytes())} of RAM",
+            f"{config['model_type']} is no hand-written family",
+            f"its layers are checked first on {check.length:,} tokens, in {gb(check.host_bytes())} of RAM",
         ]
         if dropouts := [key for key, p in config.items() if re.search("drop|jitter", key) and p and type(p) is float]:
             facts.append(f"the config's dropout is off ({', '.join(dropouts)})")
