@@ -17,7 +17,7 @@ import transformers
 from helpers import ROOT, SMALL, TINY, assert_near, finish, flags, log, run, start
 from test_accidents import contents, step_of
 from test_carried import rewrite
-from test_objectives import DISTILL, DPO, llama, padded, pairs
+from test_objectives import DISTILL, DPO, llama, padded, pairs, scored_sequences
 from test_prepare import LETTERS
 from test_ranks import torchrun
 from test_recipes import ACCURACY, GATE, GATES_RATE, SETTING, fork, in_fork
@@ -154,7 +154,7 @@ def test_a_reference_scores_anew_and_a_teacher_is_refused(edit, tokens):
     edit()
     assert run("set", "new", **DPO | dict(max_iters=1))[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     train.main(["--init_from=resume", "--max_iters=2", "--allow_new_mathematics"])
-    assert len(list(Path("set/scores").iterdir())) == 2 and abs(log(key="reward_chosen")[-1]) < 1
+    assert len(list(Path("set/scores").iterdir())) == 2 and scored_sequences("set") == 6 + 12
     for teacher in ("teacher", "own/latest"):
         with pytest.raises(Refusal, match="what the teacher .* computes. Put the edit behind a field"):
             run(tokens, "student", **DISTILL | dict(teacher=teacher))
