@@ -1,6 +1,7 @@
 """What researchers do to a model either trains rightly, or is refused by name."""
 
 import json
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -59,14 +60,14 @@ class Greedy(GPT):
         return super().mlp(w, x, notes) + x.repeat(1, 1, 512).tanh()[..., : self.n_embd]
 
 
-def test_a_block_that_saves_512_times_its_input_is_refused_where_it_does_not_fit(tokens, building):
+def test_a_block_that_saves_512_times_its_input_is_refused_where_it_does_not_fit(building):
     usual = dict(n_embd=1024, n_head=8, block_size=2048, batch_size=8, device="cuda", gpu_memory_gb=12, dry_run=True)
     Path("out").mkdir()
     Path("out/log.jsonl").touch()
-    run(tokens, **usual)
+    run("absent", **usual)
     building(Greedy)
     with pytest.raises(Refusal, match="lacks .* of device memory"):
-        run(tokens, **usual)
+        run("absent", **usual)
 
 
 @pytest.mark.parametrize("variant", [*FAMILIES, "adapters"])
@@ -95,10 +96,11 @@ def with_mask(self, w, x, notes):
 def test_a_template_that_needs_values_is_named_and_may_state_its_costs(mlp, line, tokens, building):
     kind = type("NeedsValues", (GPT,), dict(mlp=mlp))
     building(kind)
-    with pytest.raises(
-        Refusal, match=rf"block0 cannot be measured, at test_forks.py:\d+: .*{line}.*replace\(unit, costs="
-    ):
+    with pytest.raises(RuntimeError, match=r"replace\(unit, costs=") as error:
         run(tokens, n_layer=1)
+    assert re.search(
+        line, [str(entry.statement) for entry in error.traceback if entry.path.name == "test_forks.py"][-1]
+    )
 
     def block(self, layer):
         return replace(GPT.block(self, layer), costs=lambda load: Costs(saved=load.size(99)))

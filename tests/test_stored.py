@@ -13,6 +13,7 @@ from common.errors import Refusal
 
 STORED = ROOT / "tests/stored"
 EXPECTED = json.loads((STORED / "runs/expected.json").read_text())
+FINGERPRINTED = json.loads((STORED / "fingerprinted/expected.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +58,22 @@ def test_a_forks_run_continues_in_that_fork_and_is_refused_elsewhere():
     fork(SETTING, GEMMA, BUILDING_GEMMA)
     in_fork("train.py", *resuming("forked-run"))
     assert log("forked-run", "loss") == pytest.approx(EXPECTED["fork"], rel=1e-5)
+
+
+def test_an_adapter_with_saved_modules_a_reference_and_a_fingerprint_continues(capsys):
+    """It is a branch under DPO, on the checkpoint of format 1."""
+    shutil.copytree(STORED / "format1/checkpoint", "first")
+    shutil.copytree(STORED / "fingerprinted/modules", "modules")
+    shutil.copytree(STORED / "fingerprinted/scores", "pairs/scores", dirs_exist_ok=True)
+    train.main(resuming("modules"))
+    assert log("modules", "loss") == pytest.approx(FINGERPRINTED["modules"], rel=1e-5)
+    assert "scoring" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_marked_checkpoint_continues_in_its_fork():
+    shutil.copytree(STORED / "fingerprinted/marked", "marked")
+    Path("fork").rename("forked-run")
+    fork(SETTING)
+    in_fork("train.py", *resuming("marked"))
+    assert log("marked", "loss") == pytest.approx(FINGERPRINTED["marked"], rel=1e-5)
