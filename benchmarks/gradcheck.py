@@ -79,7 +79,8 @@ def main(argv: list[str]) -> None:
             hint = "; tokens may meet only inside notes.across" if way == "tiled" else ""
             sys.exit(f"FAILED: {way} blocks differ from autograd in {listed}{hint}")
         largest = max(largest, *errors.values())
+    model = settings.init_from if settings.pretrained else f"one of {settings.n_layer} layers from scratch"
     print(
         f"ok: the loss and {len(errors) - 2} gradients agree with autograd when kept, recomputed and tiled; the "
-        f"largest error is {largest:.1e}"
+        f"largest error is {largest:.1e}. The model was {model}, with cross-entropy"
     )

@@ -1,5 +1,6 @@
 """Reads a command line, and the config files that it names, into a dataclass of typed options."""
 
+import ast
 import builtins
 import contextlib
 import dataclasses
@@ -102,15 +103,23 @@ def _checked(kind: type, name: str, given: Any, where: str = "") -> Any:
     if hint in (int, float) and type(value) in (int, float):
         value = hint(value) if math.isfinite(value) and (hint is float or value == int(value)) else None
     if hint not in _KINDS:  # a fork's own type, such as a tuple
-        if not where:
-            raise Refusal(f"{name} can be set only in a config file")
-        return value
+        return value if where else _literal(name, given, hint)
     if type(value) is not hint:
         raise Refusal(f"{where}{name} must be {_KINDS[hint]}, not {given!r}")
     least, below = fields[name].metadata["least"], fields[name].metadata["below"]
     if (least is not None and value < least) or (below is not None and value >= below):
         raise Refusal(f"{where}{name} must be at least {least}{f' and below {below}' if below else ''}, not {given}")
     return value
+
+
+def _literal(name: str, text: str, hint: Any) -> Any:
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise Refusal(f"{name} must be a Python literal, such as 14,15, not {text!r}") from None
+    if (typing.get_origin(hint) or hint) is not tuple:
+        return value
+    return tuple(value) if isinstance(value, (list, tuple)) else (value,)
 
 
 def _number(text: str) -> float | None:

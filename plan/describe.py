@@ -42,6 +42,7 @@ def describe(settings: Settings, plan: Plan, disk: Disk, length: RunLength | Non
         "host": _memory(plan.host, plan.machine.host_free),
         "device": _memory(plan.device, plan.machine.device_free),
         "block": _block(plan.work.model),
+        "fork": ", ".join(f"{name}={value}" for name, value in forks.values_in(plan.work.model).items()),
         **plan.work.model.plan_rows(plan.work.block_size),
         "delta": _delta_rule(plan.work),
         "frozen": _frozen(plan),
@@ -141,6 +142,7 @@ def _run(settings: Settings, length: RunLength | None) -> str:
     if length:
         n, unit = length.steps, "step"
     text = f"{_some(n, unit)} on {settings.dataset}"
+    text += "" if settings.objective == "cross_entropy" else f" with {settings.objective}"
     text += f", at a learning rate of {settings.learning_rate:g}"
     if length:
         text += f": {length.epochs:,.2f} epochs, {length.tokens:,} tokens{' to go' if length.done else ''}"

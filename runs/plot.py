@@ -36,6 +36,8 @@ def _curves(out_dir: Path, x: str = "step") -> _Curves:
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # a line may be torn
             row = json.loads(line)
             tokens = row.get("total_tokens", tokens + row.get("tokens", 0))  # older logs have no total
+            for prefix in ("", "val_"):  # an objective's own loss would not compare with other runs'
+                row[f"{prefix}loss"] = row.get(f"{prefix}cross_entropy", row.get(f"{prefix}loss"))
             for name, value in row.items():
                 if (name in ("loss", "lr") or name.startswith("val_loss")) and value is not None:
                     curves[name][int(row["iter"] if x == "step" else tokens)] = float(value)
@@ -54,7 +56,7 @@ def _draw(runs: dict[str, _Curves], out: Path, options: _Options) -> None:
     for i, (run, curves) in enumerate(runs.items()):
         rates.plot(*zip(*curves.pop("lr", {}).items()), color=f"C{i}")
         for j, (name, values) in enumerate(sorted(curves.items())):
-            style = {"alpha": 0.45} if name == "loss" else {"marker": "os^vD"[(j - 1) % 5], "markersize": 5}
+            style = {"alpha": 0.45} if name == "loss" else {"marker": "os^vD"[(i + j - 1) % 5], "fillstyle": "none"}
             label = f"{run}: {name}" if len(runs) > 1 else name
             losses.plot(*zip(*values.items()), color=f"C{i if len(runs) > 1 else j}", label=label, **style)
     losses.set(ylabel="loss", yscale="log" if options.log else "linear", title=", ".join(runs))

@@ -157,6 +157,8 @@ def _objective(settings: Settings, tokens: Tokens) -> tuple[Tensor, dict[str, Te
     loss, figures = function(tokens, settings)
     if settings.pairs:
         figures = figures | {"chosen_loss": tokens.losses[0::2].sum() / tokens.trained[0::2].sum()}
+    else:
+        figures = figures | {"cross_entropy": tokens.losses.sum() / tokens.trained.sum()}
     return loss, figures
 
 

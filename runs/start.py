@@ -31,6 +31,7 @@ from runs.datasets import Data
 from runs.run import Run
 from runs.source import Source, find_source, newest_checkpoint
 from runs.stop_tokens import check_new_tokens, revive_stop_tokens
+from zoo import forks
 
 _ATTEMPTS = 4  # another run's save may replace what this one starts from, between the decision and the lock
 
@@ -177,6 +178,7 @@ def _start(source: Source, plan: Plan, data: Data | None, out: OutDir, stack: co
     files, save_as = side_files.for_checkpoints(source, data, loaded)
     if saving and folder and source.work.lora:
         ranks.together(lambda: _hold(folder.base.path, progress, out), everyone=False)
+    settings = replace(settings, **forks.values_in(source.work.model))  # an objective may read a fork's field
     config = folder.config if folder else {}
     resumed = Path(checkpoint.name) if checkpoint else None
     run = Run(settings, plan.work, plan.machine, engine, data, out, progress, resumed, files, record, save_as, config)

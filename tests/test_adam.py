@@ -87,7 +87,7 @@ def test_any_chunking_gives_the_same_bits():
         w, g, m, v = torch.rand(4, 1001, generator=torch.Generator().manual_seed(0))
         for a, b in zip(edges, edges[1:]):
             pointers = (t if t is None else t[a:].data_ptr() for t in (w, None, g, m, v))
-            cpu_adam.kernel()(*pointers, b - a, 700 - a, 7, 1, 0.3, *AdamW(1e-2, weight_decay=0.1))
+            cpu_adam.kernel()(*pointers, b - a, 7, 1, 0.3, *AdamW(1e-2, weight_decay=0.1))
         return w, m, v
 
     assert_same(update([0, 1001]), update([0, 1, 4, 21, 699, 703, 1001]))
@@ -106,11 +106,11 @@ def test_small_updates_do_not_vanish_in_bfloat16():
 
 
 def test_sizes_are_64_bit():
-    """A count of decaying elements past 2^32 must not wrap around to a small one."""
+    """A step past 2^32 must not wrap around to 0, whose bias correction divides by zero."""
     assert cpu_adam.kernel().argtypes[5:7] == [ctypes.c_int64] * 2
     w, g, m, v = torch.ones(8), *torch.zeros(3, 8)
     pointers = (t if t is None else t.data_ptr() for t in (w, None, g, m, v))
-    cpu_adam.kernel()(*pointers, 8, 2**32 + 1, 1, 1, 1.0, *AdamW(0.5, weight_decay=1.0))
+    cpu_adam.kernel()(*pointers, 8, 2**32, 1, 1.0, *AdamW(0.5, weight_decay=1.0))
     assert w.tolist() == [0.5] * 8
 
 

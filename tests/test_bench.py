@@ -51,7 +51,7 @@ def test_a_baseline_that_cannot_fit_is_reported():
 
 
 def test_adam_reports_its_figures():
-    assert figures("adam", "--size=1e5", "--rounds=1").keys() == {"ours", "torch_fused", "memory_limit"}
+    assert figures("adam", "--size=1e5", "--rounds=1").keys() >= {"ours", "torch_fused", "memory_limit", "provenance"}
 
 
 def test_the_rates_are_printed_as_flags_for_predict(capsys):

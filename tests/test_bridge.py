@@ -88,7 +88,7 @@ def test_ten_steps_equal_transformers(kind, capsys):
     theirs = make(kind)
     run(CHATS, **USUAL, max_iters=10)
     plan = " ".join(capsys.readouterr().out.split())
-    assert "bridge transformers' own layers" in plan and ("dropout is off (" in plan) == (kind == "gpt2")
+    assert "block transformers' own" in plan and ("dropout is off (" in plan) == (kind == "gpt2")
     # Moving Gemma 4's weights by one ulp moves the oracle's own tenth norm by 5e-5.
     assert_ten_steps_equal(theirs, 5e-4 if kind == "gemma4_text" else 2e-5)
     ours = reopen("out/latest").state_dict()

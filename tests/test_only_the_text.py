@@ -193,7 +193,7 @@ def test_a_marker_in_any_string_is_on_its_side_of_the_mask_or_the_file_is_refuse
             text, _ = prepare_with("qwen3", content, f"--pairs={pairs}", "--ignore=declared", name=name)
         except (Refusal, pyarrow.ArrowException):
             continue
-        if "csv" in name and "'a': " in str(record):  # an object in a cell is text
+        if "csv" in name and re.search(r"\{'a': |\['m\d+z', ", str(record)):  # in a cell, these are text
             continue
         accepted += 1
         trained = "".join(re.findall(TRAINED, text))

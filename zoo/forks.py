@@ -21,6 +21,7 @@ KEY = "nanomega"  # in config.json
 REGULARISERS = ("dropout", "router_loss", "balance_each_layer")  # these come from the settings, and are not saved
 _STOCK = (*SIZES, *REGULARISERS, "tie_embeddings", "qk_norm", "biases", "norm_eps", "pad_id", "windows")
 ADDED = [field for field in fields(GPT) if field.name not in (*_STOCK, "rope_theta", "rope_type", "rope_scaling")]
+ADDED = [field for field in ADDED if not field.name.startswith("_")]  # those are the model's own business
 _ADDED_NAMES = [field.name for field in ADDED]
 _MARK = "nanomega"
 _CLASS = "class"  # under KEY, where no field can have that name
@@ -42,6 +43,11 @@ def with_added_fields(settings: type) -> type:
 
 def chosen(settings: object) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in _ADDED_NAMES if getattr(settings, name) is not None}
+
+
+def values_in(model: Model) -> dict[str, Any]:
+    """Returns each added field's value. A bridged model has none, and gets the defaults."""
+    return {field.name: getattr(model, field.name, field.default) for field in ADDED}
 
 
 def check_fields(model: Model) -> None:
