@@ -21,8 +21,12 @@ class Log:
             return
         if not run.resumed or run.branches:
             self._begin(replaced_run=run.out.run_id())
-        if run.resumed:
-            self._rewind(run.resumed.resolve(), run.progress, run.branches)
+        if run.resumed and run.branches:
+            trunk = run.resumed.resolve()
+            manifest = manifest_of(trunk)
+            self._rewind(trunk.with_name(self._path.name), manifest.run if manifest else "", run.progress)
+        elif run.resumed:
+            self._rewind(self._path, run.progress.wandb_id, run.progress)
 
     def _begin(self, replaced_run: str | None) -> None:
         """The log of a run that is being overwritten stays for as long as its checkpoint does."""
@@ -31,11 +35,10 @@ class Log:
             self._path.rename(aside)
         self._replace(b"")
 
-    def _rewind(self, checkpoint: Path, progress: Progress, is_anothers: bool) -> None:
-        """Takes the lines up to the checkpoint from its run's log, since this run will write the rest again."""
-        manifest = manifest_of(checkpoint)
-        aside = checkpoint.with_name(self._aside(manifest.run if is_anothers and manifest else progress.wandb_id).name)
-        log = aside if aside.exists() else checkpoint.with_name(self._path.name) if is_anothers else self._path
+    def _rewind(self, log: Path, run: str, progress: Progress) -> None:
+        """Takes that run's lines up to the checkpoint, since this run will write the rest again."""
+        aside = log.with_name(self._aside(run).name)
+        log = aside if aside.exists() else log
         kept = []
         for line in log.read_bytes().splitlines() if log.exists() else ():
             line = line[max(0, line.rfind(_LINE_START)) :]  # a full disk may have left half a line before it

@@ -72,22 +72,7 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
     model: Model
     if newest or settings.branch_from:
         folder = open_folder(str(newest) if newest else same_run.trunk(settings), reading=reading)
-        folder.check_record()
-        if settings.branch_from:
-            same_run.check_branch(settings, folder, is_own=bool(newest))
-        recorded = same_run.recorded_settings(folder)
-        if not newest:
-            recorded.pop("wandb_run_name", None)
-        if settings.eval_only:
-            recorded.pop("eval_iters", None)
-        if settings.init_from == "resume":
-            chosen = same_run.settings_to_go_on_with(folder, recorded, given) | {"init_from": "resume"}
-            settings = complete(Settings(**chosen))
-        elif recorded:
-            kept = {name: recorded[name] for name in defaults.kept(folder, given) if name in recorded}
-            settings = replace(settings, **kept)
-            settings = defaults.for_the_job(settings, given | kept, folder if settings.pretrained else None)
-        same_run.check(settings, given, folder)
+        settings, chosen = _going_on_from(folder, settings, given, is_own=bool(newest))
         model = folder.model
     elif settings.init_from == "resume":
         raise Refusal(f"init_from=resume, but there is no checkpoint at {Path(settings.out_dir) / 'latest'}")
@@ -110,11 +95,34 @@ def find_source(settings: Settings, given: dict[str, Any], reading: ExitStack | 
         folder = replace(folder, model=model)
     if folder and not settings.eval_only:
         families.check_trainable(folder.config, folder.name, settings.block_size)
-    if loader.find(settings.dataset) or (settings.dataset == "stdlib" and not settings.dry_run):
+    is_unnamed = settings.dry_run and settings.fine_tunes and "dataset" not in chosen
+    if (loader.find(settings.dataset) or settings.dataset == "stdlib") and not is_unnamed:
         check_pairs(settings, settings.dataset)
     work = _choose_trainable(settings, with_regularisers(model, settings), folder).under(settings)
     branches = bool(settings.branch_from and not newest)
     return Source(settings, given, chosen, work, folder, folder if newest or branches else None, branches, is_new)
+
+
+def _going_on_from(folder: Folder, settings: Settings, given: dict[str, Any], is_own: bool) -> tuple[Settings, dict]:
+    """Returns the settings that continue a checkpoint, and those of them that the user has chosen, now or earlier."""
+    folder.check_record()
+    if settings.branch_from:
+        same_run.check_branch(settings, folder, is_own)
+    recorded = same_run.recorded_settings(folder)
+    if not is_own:
+        recorded.pop("wandb_run_name", None)
+    if settings.eval_only:
+        recorded.pop("eval_iters", None)
+    chosen = given
+    if settings.init_from == "resume":
+        chosen = same_run.settings_to_go_on_with(folder, recorded, given) | {"init_from": "resume"}
+        settings = complete(Settings(**chosen))
+    elif recorded:
+        kept = {name: recorded[name] for name in defaults.kept(folder, given) if name in recorded}
+        settings = replace(settings, **kept)
+        settings = defaults.for_the_job(settings, given | kept, folder if settings.pretrained else None)
+    same_run.check(settings, given, folder)
+    return settings, chosen
 
 
 def check_pairs(settings: Settings, name: str) -> None:

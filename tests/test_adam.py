@@ -133,9 +133,9 @@ def test_the_kernel_reaches_past_element_2_to_the_31():
     hi, lo, g = plane(torch.bfloat16, 1), plane(torch.int16, 0), plane(torch.bfloat16, 2)
     m, v = plane(torch.float32, 0), plane(torch.float32, 0)
     rule = AdamW(0.25, weight_decay=1.0)
-    cpu_adam.kernel()(*(t.data_ptr() for t in (hi, lo, g, m, v)), n, n - 8, 1, 2, 1.0, *rule)
+    cpu_adam.kernel()(*(t.data_ptr() for t in (hi, lo, g, m, v)), n - 8, 1, 2, 1.0, *rule)
     weights = Planes(hi[-stretch:], lo[-stretch:]).read()
-    torch.testing.assert_close(weights, torch.tensor([0.5] * (stretch - 8) + [0.75] * 8))
+    torch.testing.assert_close(weights, torch.tensor([0.5] * (stretch - 8) + [1.0] * 8))
 
 
 def test_initial_weights_do_not_depend_on_the_dtype_and_no_block_repeats():

@@ -20,7 +20,7 @@ from test_carried import rewrite
 from test_objectives import DISTILL, DPO, llama, padded, pairs, scored_sequences
 from test_prepare import LETTERS
 from test_ranks import torchrun
-from test_recipes import ACCURACY, GATE, GATES_RATE, SETTING, fork, in_fork
+from test_recipes import ACCURACY, GATE, GATES_RATE, SETTING, SOME_LAYERS, fork, in_fork
 from test_zoo import make, reopen, stored
 
 import cpu_adam
@@ -30,6 +30,7 @@ import train
 from common.errors import Refusal
 from data import loader
 from layers import architecture, measure
+from runs import plot
 from zoo import mathematics, stock
 
 SOURCE = (ROOT / "model.py").read_text()
@@ -277,6 +278,22 @@ def test_a_field_that_the_model_does_not_read_is_refused(tokens):
     assert "model.py's, but GptOss has its own mlp" in in_fork("train.py", *words)
     code, _, err = finish(start(Path("fork/train.py").absolute(), *words, "--logit_cap=1"))
     assert code == 1 and err.startswith("error: logit_cap would have no effect")
+
+
+@pytest.mark.slow
+def test_the_recipe_for_some_layers_and_a_fields_default_in_an_objective(tokens):
+    fork(SOME_LAYERS)
+    with open("fork/layers/objectives.py", "a") as file:
+        file.write("@objective()\ndef scaled(t, s):\n    return (2 + len(s.without_mlp)) * t.losses.mean(), {}\n")
+    theirs = llama("source", 0)
+    theirs.model.layers[1].mlp.down_proj.weight.data.zero_()
+    theirs.save_pretrained("zeroed")
+    usual = flags(**SMALL | dict(max_iters=1), dataset=tokens, init_from="source")
+    assert "without_mlp=(1,)" in in_fork("train.py", *usual, "--without_mlp=1")
+    assert log()[0] == run(tokens, "expected", init_from="zeroed", max_iters=1)[0]
+    in_fork("train.py", *usual, "--objective=scaled", "--out_dir=scaled")
+    plain = run(tokens, "plain", init_from="source", max_iters=1)[1]["loss"]
+    assert (log("scaled", "loss")[0], plot._curves(Path("scaled"))["loss"][1]) == pytest.approx((2 * plain, plain))
 
 
 MISTAKES = [

@@ -23,6 +23,7 @@ DIFFS = re.findall(r"```diff\n--- (\S+)\n(.*?)```", (ROOT / "docs/hacking.md").r
     SETTING,
     GATE,
     GATES_RATE,
+    SOME_LAYERS,
     ACCURACY,
     FIGURE,
     GEMMA,
