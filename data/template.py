@@ -251,12 +251,17 @@ def _with_date(source: str, today: str) -> str:
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(day.strftime(call[2])), source)
 
 
+@cache
+def _set_up(process: int) -> int:
+    """Installs the timer's handler, and returns a descriptor that tells the size of this process."""
+    signal.signal(signal.SIGPROF, _raise_timeout)
+    return os.open("/proc/self/statm", os.O_RDONLY)
+
+
 @contextlib.contextmanager
 def _bounded() -> Iterator[None]:
     limits = resource.getrlimit(resource.RLIMIT_AS)
-    with open("/proc/self/statm", "rb", buffering=0) as file:
-        most = int(file.read(32).split()[0]) * resource.getpagesize() + _BYTES
-    previous_handler = signal.signal(signal.SIGPROF, _raise_timeout)
+    most = int(os.pread(_set_up(os.getpid()), 32, 0).split()[0]) * resource.getpagesize() + _BYTES
     signal.setitimer(signal.ITIMER_PROF, _SECONDS)
     resource.setrlimit(resource.RLIMIT_AS, (most if limits[0] < 0 else min(most, limits[0]), limits[1]))
     try:
@@ -264,7 +269,6 @@ def _bounded() -> Iterator[None]:
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, previous_handler)
 
 
 def _raise_timeout(*_: object) -> None:

@@ -12,7 +12,7 @@ from data.messages import ROLES, SWITCH
 _LABELS = (  # the last word of a key that describes a record, and is no part of it
     "id ids uid uuid idx index hash key source src origin dataset subset split file url license licence version "
     "tag tags category categories topic subject domain type kind lang language difficulty level quality score rating "
-    "label model generator author date time timestamp at meta metadata status"
+    "label model generator author date time timestamp at meta metadata status remark remarks"
 )
 _OF_MESSAGES = "name signature annotations cache_control encrypted_content finish_reason channel recipient"
 _HARMLESS = re.compile(rf"(.*[\W_])?({'|'.join(_LABELS.split())})|a \w+'s ({'|'.join(_OF_MESSAGES.split())})")

@@ -43,7 +43,7 @@ def _hashes(item: Item) -> Hashes:
         return int.from_bytes(hashlib.sha1(text.encode(), usedforsecurity=False).digest()[:8], "little")
 
     if isinstance(item, Piece):
-        return Hashes(*[digest(item.text.strip())] * 3)
+        return Hashes(*[digest(item.text.rstrip())] * 3)
     sides = item if isinstance(item, Pair) else [item]
     texts = [[f"{m['role']}\0{m['content']}\0{m.get('reasoning')}{_calls(m)}" for m in side] for side in sides]
     trained = [i > 0 and chat.is_trained(message) for i, message in enumerate(sides[0])]
