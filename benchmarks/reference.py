@@ -115,7 +115,7 @@ class Resident:
         totals = {name: torch.stack(list(by_unit.values())) for name, by_unit in self._totals.items()}
         for penalty in penalties:
             extra, figures = penalty(totals)
-            self.figures |= {name: value.item() for name, value in figures.items()}
+            self.figures |= {name: value.tolist() for name, value in figures.items()}
             if extra is not None:
                 extra.backward(retain_graph=True)
         self._totals.clear()

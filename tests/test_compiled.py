@@ -27,8 +27,8 @@ def test_compiled_bfloat16_trains_as_eager_does(kind):
     run(dataset, "start", **settings | dict(max_iters=0))
     run(dataset, "eager", **settings)
     run(dataset, **settings, compile=True)
-    # The head's graph, and two for a block: recomputed, its two directions; kept, for one sequence and for more.
-    assert counters["stats"]["unique_graphs"] == 3
+    # The head's graph, and a block's: two directions if it is recomputed, and one for all packed rows if it is kept.
+    assert counters["stats"]["unique_graphs"] == (3 if kind == "text" else 2)
     assert log(key="loss") == pytest.approx(log("eager", "loss"), rel=2e-3)
     assert log(key="grad_norm") == pytest.approx(log("eager", "grad_norm"), rel=2e-2)
     assert log(key="loss")[-1] < log(key="loss")[0] - 0.2

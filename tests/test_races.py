@@ -116,7 +116,11 @@ def test_taking_out_any_wait_is_caught(module, line, monkeypatch):
         monkeypatch.setitem(sys.modules, name, mutant := types.ModuleType(name))
         exec(source, vars(mutant))
     setups = ("running, spilled, two ranks", "a penalty, two ranks")  # only the second reaches Lanes.all_reduce
-    assert any(fault.startswith("race") for setup in setups for fault in train(setup, kind=mutant.Engine)[0].faults)
+    try:
+        faults = (fault for setup in setups for fault in train(setup, kind=mutant.Engine)[0].faults)
+        assert any(fault.startswith("race") for fault in faults)
+    except RuntimeError as error:  # now and then the race really happens, and autograd sees it first
+        assert "modified by an inplace operation" in str(error)
 
 
 def test_every_wait_is_among_those_that_are_taken_out():

@@ -72,7 +72,7 @@ def _outputs(model: GPT) -> Fingerprint:
         }
         w = weights_of(unit) | {name: sides.get(name, made_up[name]) for name in unit.takes}
         known[unit.kind] = summary(unit.template(w, TOKENS if unit.role == "embedding" else x, notes))
-        sides |= notes.given
+        sides |= {name: side.flip(1) for name, side in notes.given.items()}  # or a taker would get just its own values
     return [*(known[unit.kind] for unit in body), summary(model.logits(weights_of(head), x[0]))]
 
 

@@ -69,6 +69,7 @@ def measured_rates():
 def test_rates(measured_rates, tmp_path):
     output, rates = bench(tmp_path, "rates", "--rounds=1", f"--size={1e8 if ON_GPU else 1e6}")
     print(f"\n{output}", flush=True)
+    del rates["settings"], rates["provenance"]
     assert all(rate > 0 for rate in rates.values())
     measured_rates.update(rates)
 
