@@ -61,7 +61,7 @@ class Resident:
     """Has the engine's `step`. With bfloat16 it is mixed precision: fp32 weights and sums, bf16 compute."""
 
     def __init__(self, units: list[Unit], weights: Weights, device: Device, grad_clip: float = 0.0) -> None:
-        self.figures: dict[str, float] = {}
+        self.figures: dict[str, float | list] = {}
         self._totals: dict[str, dict[int, Tensor]] = {}  # of each statistic, by unit
         self.units = units
         self.device = device
