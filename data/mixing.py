@@ -103,8 +103,12 @@ def _filling_an_empty_side(sides: _Sides, spool: BinaryIO) -> Callable[[Record],
     first = next(_replay(spool), None)
     if not first or any(sides.is_held_out(record) != sides.is_held_out(first) for record in _replay(spool)):
         return lambda _: False
+
+    def by_group(record: Record) -> tuple:
+        return record.is_document, *sides.group(record)  # among conversations, a document may be a whole input
+
     key: Callable[[Record], Any]
-    for key in (sides.group, attrgetter("hashes.whole")):
+    for key in (by_group, attrgetter("hashes.whole")):
         if any(key(record) != key(first) for record in _replay(spool)):
             least = min(map(key, _replay(spool)))
             return lambda record: key(record) == least  # noqa: B023

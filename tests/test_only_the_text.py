@@ -238,6 +238,12 @@ def test_one_prompt_for_all_leaves_neither_side_empty():
     assert list(map(len, sides_of([write("a.jsonl", records)]))) == [8, 1]
 
 
+def test_the_only_document_of_a_mixture_is_not_taken_to_fill_the_validation_split():
+    records = [dict(prompt=f"<p{i}>", completion="a") for i in range(9)]
+    trained, held = sides_of([write("a.jsonl", records), write("b.jsonl", [{"text": "<d>"}])], "--weights=3,1")
+    assert b"d" in trained and len(held) == 1
+
+
 def test_records_of_val_are_left_out_of_training(capsys):
     records = [dict(prompt=f"<p{i}>", completion="a") for i in range(5)]
     trained, held = sides_of([write("a.jsonl", records)], f"--val={write('b.jsonl', records[3:])}")
