@@ -77,6 +77,10 @@ def _in_transformers(folder: str, tokens: torch.Tensor) -> tuple[float, float]:
     hf_model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
+    with torch.device("meta"):  # loading thaws what the model itself freezes, such as Marian's sinusoids
+        as_built = dict(transformers.AutoModelForCausalLM.from_config(hf_model.config).named_parameters())
+    for name, parameter in hf_model.named_parameters():
+        parameter.requires_grad_(as_built.get(name, parameter).requires_grad)
     loss = F.cross_entropy(
         hf_model(input_ids=tokens[:, :-1], use_cache=False).logits.flatten(0, 1), tokens[:, 1:].flatten()
     )
