@@ -46,9 +46,21 @@ def _recorded_scorer(source: Source) -> dict[str, Any] | None:
         return None
     if "scorer" in state and state["settings"].get("teacher") == settings.teacher:
         return state["scorer"]
-    return (
-        hub.read_json(folder.path / REFERENCE) if not settings.teacher and (folder.path / REFERENCE).exists() else None
-    )
+    if not settings.teacher and (folder.path / REFERENCE).exists():
+        return hub.read_json(folder.path / REFERENCE)
+    if goes_back and _has_lost_its_reference(folder):
+        raise Refusal(
+            f"{folder.name} was trained against a reference that it does not record. Start again from that model with "
+            "--init_from, or choose another --out_dir for a new round, in which these weights are the reference"
+        )
+    return None
+
+
+def _has_lost_its_reference(folder: Folder) -> bool:
+    """An older checkpoint without its optimizer records no objective, so only the log beside it can tell."""
+    log = folder.path.with_name("log.jsonl")
+    is_older = not (folder.state or folder.recorded_mathematics)
+    return is_older and log.exists() and b'"reward_margin"' in log.read_bytes()
 
 
 def _new_scorer(source: Source, reading: contextlib.ExitStack) -> dict[str, Any]:

@@ -257,6 +257,20 @@ def test_weights_alone_keep_their_first_reference():
     assert_refused_without_a_trace(flags(**SMALL | usual, dataset="set", eval_only=True), "records no reference")
 
 
+def test_older_weights_alone_do_not_become_their_own_reference():
+    llama("source", 0)
+    usual = DPO | dict(max_iters=2, eval_iters=9, save_optimizer=False)
+    run(pairs(), **usual)
+    run(CHATS, "tuned", init_from="source", block_size=96, eval_iters=0, max_iters=1, save_optimizer=False)
+    for file in ("out/latest/reference.json", "out/latest/mathematics.json", "tuned/latest/mathematics.json"):
+        os.remove(file)
+    again = usual | dict(init_from="out/latest")
+    assert_refused_without_a_trace(flags(**SMALL | again, dataset="set", overwrite=True), "does not record")
+    assert run("set", "second round", **again)[0]["val_reward_margin"] == pytest.approx(0, abs=1e-6)
+    after_tuning = run("set", "tuned", **usual | dict(init_from="tuned/latest", overwrite=True))
+    assert after_tuning[0]["val_reward_margin"] == pytest.approx(0, abs=1e-6)
+
+
 def test_dropout_is_refused_beside_a_reference():
     llama("source", 0)
     assert_refused_without_a_trace(flags(**SMALL | DPO, dataset=pairs(), dropout=0.1), "--dropout=0")
