@@ -70,7 +70,7 @@ def _forward(
 
     inputs = [t.contiguous() for t in (q, k, v, g, beta)]
     summed_g, y, solved, *_ = chunk_gated_delta_rule_fwd(*inputs, 1.0, None, False, **_packing(starts, chunks))
-    return y, summed_g, solved
+    return y.contiguous(), summed_g.contiguous(), solved.contiguous()
 
 
 @torch.library.custom_op("nanomega::fla_backward", mutates_args=())
@@ -79,7 +79,7 @@ def _backward(tensors: list[Tensor], starts: Tensor | None, chunks: Tensor | Non
 
     *saved, dy = (t.contiguous() for t in tensors)
     dq, dk, dv, d_beta, dg, *_ = chunk_gated_delta_rule_bwd(*saved, 1.0, None, dy, None, **_packing(starts, chunks))
-    return [gradient.to(like.dtype) for gradient, like in zip((dq, dk, dv, dg, d_beta), saved)]
+    return [gradient.to(like.dtype).contiguous() for gradient, like in zip((dq, dk, dv, dg, d_beta), saved)]
 
 
 @_forward.register_fake
