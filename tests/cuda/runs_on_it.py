@@ -42,8 +42,11 @@ def probe(*words, root=ROOT, **card):
     return json.loads(Path("figures.json").read_text())
 
 
-def faults(figures, tight=False):
-    """The promises that a run has broken."""
+def faults(figures, tight=False, portable_head_size=0):
+    """The promises that a run has broken.
+
+    The portable kernel's key gradients are batched products as wide as a head, so only wider ones are quadratic.
+    """
     steady = figures["steps"][1:]
     compiled = [step for step in steady if not step["graphs"]]
     late = set(range(len(figures["steps"]) // 2, len(figures["steps"]))) - {
@@ -58,7 +61,7 @@ def faults(figures, tight=False):
         "a sync in a layer": any(step["syncs"] for step in compiled),
         "a sync between layers": any(step["other_syncs"] or step["device_syncs"] for step in compiled),
         "a copy that is not pinned": any(step["pageable_copies"] for step in compiled if not step["syncs"]),
-        "quadratic attention": figures["widest_batched_product"] >= 256,
+        "quadratic attention": figures["widest_batched_product"] > max(255, portable_head_size),
         "compiles in the steady state": any(figures["steps"][i]["graphs"] for i in late),
         "more than two graphs": max(figures["graphs"].values(), default=0) > 2,
     }

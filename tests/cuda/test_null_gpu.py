@@ -318,7 +318,8 @@ def test_bridged_models_stay_within_their_plans(name):
         words.append("--batch_size=1")  # its Mamba scan holds whole outer products, so two sequences do not fit
     figures = probe(*shape, *words, conversations(scale=8), gb=141)
     print(f"{name}: peak {figures['peak'] / 1e9:.1f} GB, planned {figures['planned'] / 1e9:.1f} GB")
-    assert not faults(figures) and figures["graphs"]
+    portable_head_size = 512 if "gemma" in name else 0  # its full-attention heads are too wide for flash
+    assert not faults(figures, portable_head_size=portable_head_size) and figures["graphs"]
 
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])
