@@ -24,8 +24,10 @@ def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, b
     """q and k are (B, T, G, Dk), v and the result (B, T, G·R, Dv), and g and beta (B, T, G·R)."""
     B, T, G, _ = k.shape
     n_chunks = (T + CHUNK - 1) // CHUNK
-    if torch.compiler.is_compiling():  # or it would make one more graph for a single chunk
-        n_chunks = torch.sym_max(2, n_chunks)
+    if torch.compiler.is_compiling():
+        # A packed row that needs no padding would get a graph of its own, and so would a single chunk.
+        n_chunks = T // CHUNK + 1 if bounds else n_chunks
+        n_chunks = max(2, n_chunks)
     dtype = v.dtype
     q, k, v = (_chunks(t, G, n_chunks) for t in (q, k, v))  # (G, 1 or R, N, L, D)
     g, beta = (_chunks(t[..., None], G, n_chunks) for t in (g, beta))  # (G, R, N, L, 1)

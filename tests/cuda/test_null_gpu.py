@@ -167,6 +167,14 @@ def test_without_fla_packed_rows_of_any_length_need_two_graphs():
     assert not faults(probe(*shape, *words, conversations(), "--without-fla"))
 
 
+@pytest.mark.oldest
+def test_our_own_delta_rule_compiles_for_rows_of_one_length():
+    name, changes = ZOO["qwen3_5"]
+    shape = published.stand_in(name, Path("shape"), num_hidden_layers=1, vocab_size=512, **changes)
+    figures = probe(*shape, "--block_size=256", "--recompute=all", "--without-fla", "--dynamo-only")
+    assert sum(figures["graphs"].values()) > 0
+
+
 def test_thousands_of_very_short_conversations_stay_within_the_plan():
     words = ["configure/gpt7b.py", "--n_layer=2", "--vocab_size=512", "--step_tokens=32768", "--compile=False"]
     assert not faults(probe(*words, conversations(n=8000, scale=0.05)))
