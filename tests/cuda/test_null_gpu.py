@@ -169,6 +169,7 @@ def test_without_fla_packed_rows_of_any_length_need_two_graphs():
 
 @pytest.mark.oldest
 def test_our_own_delta_rule_compiles_for_rows_of_one_length():
+    """torch 2.11 fails here if the chunks are counted with torch.sym_max in place of the builtin max."""
     name, changes = ZOO["qwen3_5"]
     shape = published.stand_in(name, Path("shape"), num_hidden_layers=1, vocab_size=512, **changes)
     figures = probe(*shape, "--block_size=256", "--recompute=all", "--without-fla", "--dynamo-only")
